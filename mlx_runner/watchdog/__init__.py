@@ -1,0 +1,1 @@
+"""What makes every request end: loop detection, budgets, supervision and recovery."""
