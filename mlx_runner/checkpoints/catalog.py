@@ -1,0 +1,37 @@
+"""The catalog: a TOML card for each model name."""
+
+import platform
+import tomllib
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    source: str
+    description: str
+    sampling: dict[str, Any] = field(default_factory=dict)
+    thinking: dict[str, Any] = field(default_factory=dict)  # What differs while the model thinks.
+
+
+@cache
+def cards() -> dict[str, Card]:
+    folder = Path(__file__).with_name("cards")  # Where a wheel puts them.
+    if not folder.is_dir():
+        folder = Path(__file__).parents[2] / "models"
+    found = [Card(**tomllib.loads(path.read_text("utf-8-sig"))) for path in folder.glob("*.toml")]
+    return {card.name: card for card in sorted(found, key=lambda card: card.name)}
+
+
+def find_card(name: str) -> Card | None:
+    """The card with this name, or with this Hub id as its source."""
+    wanted = name.lower()
+    return next((c for c in cards().values() if wanted in (c.name, c.source.lower())), None)
+
+
+def default_model() -> str:
+    has_metal = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return "llama3.2:3b" if has_metal else "smollm2:360m"

@@ -1,0 +1,65 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "tool_calls", "loop", "timeout", "cancelled"]
+IncidentKind = Literal["loop", "thinking_budget", "stall", "crash", "numeric", "memory"]
+IncidentAction = Literal["steered", "closed_thinking", "restarted", "fell_back", "aborted"]
+
+
+@dataclass(frozen=True)
+class Incident:
+    """Something went wrong after `position` tokens of the reply, and the watchdog acted."""
+
+    kind: IncidentKind
+    action: IncidentAction
+    position: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One piece of a reply. Any of its fields may be empty."""
+
+    text: str = ""
+    thinking: str = ""
+    tokens: list[int] = field(default_factory=list)
+    incident: Incident | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that the model asks its caller to run."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a request cost. `cached_tokens` of the `prompt_tokens` needed no computing."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole reply. `finish_reason` is None only on the partial one of a `GenerationError`."""
+
+    text: str = ""
+    thinking: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] | None = None
+    finish_reason: FinishReason | None = None
+    incidents: list[Incident] = field(default_factory=list)
+    usage: Usage = Usage()
+
+    def __str__(self) -> str:
+        return self.text
