@@ -1,0 +1,287 @@
+"""The small language that CPU kernels are written in.
+
+A kernel is a Python function that runs once, at compile time. Arithmetic on a `Value` does not
+compute: it writes an LLVM instruction. So `for i in loop(n)` becomes a loop in the machine code,
+while `for i in range(4)` is unrolled, and a Python list of `Variable`s is a tile of registers.
+
+Vectors have 16 lanes on every processor. LLVM splits them into what the processor has.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, Self
+
+from llvmlite import ir
+
+LANES = 16
+
+BYTE, SHORT, WORD, INT = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+HALF, FLOAT, ADDRESS, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
+VECTOR = ir.VectorType(FLOAT, LANES)
+
+_builder: ContextVar[Any] = ContextVar("builder")
+
+
+def emit() -> Any:
+    """The builder of the function that is being written."""
+    return _builder.get()
+
+
+class Value:
+    """A number or a vector. Python numbers mix with it, and a scalar spreads over a vector."""
+
+    def __init__(self, instruction: Any) -> None:
+        self.ir = instruction
+
+    @property
+    def is_vector(self) -> bool:
+        return isinstance(self.ir.type, ir.VectorType)
+
+    @property
+    def is_float(self) -> bool:
+        return bool((self.ir.type.element if self.is_vector else self.ir.type) == FLOAT)
+
+    def __add__(self, other: "Operand") -> "Value":
+        return _arithmetic("add", "fadd", self, other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return _arithmetic("sub", "fsub", self, other)
+
+    def __rsub__(self, other: "Operand") -> "Value":
+        return _arithmetic("sub", "fsub", other, self)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return _arithmetic("mul", "fmul", self, other)
+
+    def __truediv__(self, other: "Operand") -> "Value":
+        return Value(emit().fdiv(*_alike(self, other)))
+
+    def __rtruediv__(self, other: "Operand") -> "Value":
+        return Value(emit().fdiv(*_alike(other, self)))
+
+    def __floordiv__(self, other: "Operand") -> "Value":
+        return Value(emit().udiv(*_alike(self, other)))
+
+    def __mod__(self, other: "Operand") -> "Value":
+        return Value(emit().urem(*_alike(self, other)))
+
+    def __and__(self, other: "Operand") -> "Value":
+        return Value(emit().and_(*_alike(self, other)))
+
+    def __or__(self, other: "Operand") -> "Value":
+        return Value(emit().or_(*_alike(self, other)))
+
+    def __lshift__(self, other: "Operand") -> "Value":
+        return Value(emit().shl(*_alike(self, other)))
+
+    def __rshift__(self, other: "Operand") -> "Value":
+        return Value(emit().lshr(*_alike(self, other)))
+
+    def __lt__(self, other: "Operand") -> "Value":
+        compare = emit().fcmp_ordered if self.is_float else emit().icmp_signed
+        return Value(compare("<", *_alike(self, other)))
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return Value(_alike(self, other)[1]) < self
+
+    def __neg__(self) -> "Value":
+        return Value(emit().fneg(self.ir))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def convert(self, instruction: str, element: Any) -> "Value":
+        """Change the type of every lane with an LLVM cast, such as `zext` or `bitcast`."""
+        target = ir.VectorType(element, self.ir.type.count) if self.is_vector else element
+        return Value(getattr(emit(), instruction)(self.ir, target))
+
+    def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
+        """A vector of the given lanes. Those of `second` are numbered after this one's."""
+        other = second.ir if second else ir.Constant(self.ir.type, None)
+        return Value(emit().shuffle_vector(self.ir, other, constants(lanes).ir))
+
+
+Operand = Value | int | float
+
+
+class Variable:
+    """A value that changes in a loop. LLVM keeps it in a register where it can."""
+
+    def __init__(self, initial: Value) -> None:
+        self._kind = initial.ir.type
+        self._slot = _allocate(self._kind, 1)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(emit().load(self._slot, typ=self._kind))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        emit().store(value.ir, self._slot)
+
+
+class Pointer:
+    element: Any = BYTE
+
+    def __init__(self, address: Any) -> None:
+        self.address = address
+
+    @classmethod
+    def at(cls, address: Value) -> Self:
+        return cls(emit().inttoptr(address.ir, ADDRESS))
+
+    @classmethod
+    def on_stack(cls, count: int) -> Self:
+        return cls(_allocate(cls.element, count))
+
+    def __add__(self, offset: Value | int) -> Self:
+        step = [integer(offset).ir]
+        return type(self)(emit().gep(self.address, step, source_etype=self.element))
+
+    def __getitem__(self, index: Value | int) -> Value:
+        return (self + index).read(self.element)
+
+    def __setitem__(self, index: Value | int, value: Value) -> None:
+        emit().store(value.ir, (self + index).address, align=1)
+
+    def read(self, element: Any, count: int | None = None) -> Value:
+        """What lies here, taken as one `element` or as a vector of `count`."""
+        kind = ir.VectorType(element, count) if count else element
+        return Value(emit().load(self.address, typ=kind, align=1))
+
+    def prefetch(self) -> None:
+        for_reading, into_second_level, data = (ir.Constant(WORD, flag) for flag in (0, 2, 1))
+        call("llvm.prefetch.p0", VOID, self.address, for_reading, into_second_level, data)
+
+
+class Ints(Pointer):
+    element = INT
+
+
+class Floats(Pointer):
+    element = FLOAT
+
+    def load(self, index: Value | int, lanes: int = LANES) -> Value:
+        return padded((self + index).read(FLOAT, lanes))
+
+    def store(self, index: Value | int, vector: Value, lanes: int = LANES) -> None:
+        self[index] = vector if lanes == LANES else vector.pick(range(lanes))
+
+    def copy_from(self, source: "Floats", count: Value) -> None:
+        not_volatile = ir.Constant(ir.IntType(1), 0)
+        size = (count * 4).ir
+        call("llvm.memcpy.p0.p0.i64", VOID, self.address, source.address, size, not_volatile)
+
+
+# Control flow
+
+
+@contextmanager
+def define(module: Any, name: str, signature: Any) -> Iterator[Any]:
+    """Write the body of a function."""
+    function = ir.Function(module, signature, name)
+    slots, body = function.append_basic_block(), function.append_basic_block()
+    token = _builder.set(ir.IRBuilder(body))
+    yield function
+    emit().ret_void()
+    ir.IRBuilder(slots).branch(body)
+    _builder.reset(token)
+
+
+def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
+    test, body, after = (emit().append_basic_block() for _ in range(3))
+    emit().branch(test)
+    emit().position_at_end(test)
+    emit().cbranch(condition().ir, body, after)
+    emit().position_at_end(body)
+    yield
+    emit().branch(test)
+    emit().position_at_end(after)
+
+
+def loop(stop: Value | int, *, start: Value | int = 0, step: int = 1) -> Iterator[Value]:
+    """`range`, at run time."""
+    index = Variable(integer(start))
+    for _ in repeat_while(lambda: index.value < stop):
+        yield index.value
+        index.value += step
+
+
+def vectors(width: int) -> Iterator[tuple[Value, int]]:
+    """(offset, lanes) of the vectors that cover a row: a loop of full ones, then the rest."""
+    whole = width - width % LANES
+    for offset in loop(whole, step=LANES):
+        yield offset, LANES
+    if whole < width:
+        yield integer(whole), width - whole
+
+
+def when(condition: Value) -> AbstractContextManager[None]:
+    context: AbstractContextManager[None] = emit().if_then(condition.ir)
+    return context
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    return Value(emit().select(condition.ir, *_alike(yes, no)))
+
+
+# Values
+
+
+def integer(number: Value | int) -> Value:
+    return number if isinstance(number, Value) else Value(ir.Constant(INT, number))
+
+
+def constants(numbers: Sequence[int]) -> Value:
+    return Value(ir.Constant(ir.VectorType(WORD, len(numbers)), list(numbers)))
+
+
+def filled(number: Operand) -> Value:
+    """A vector of floats, all equal."""
+    return Value(_as_type(number, VECTOR))
+
+
+def padded(vector: Value) -> Value:
+    """A short vector, filled up with zeros."""
+    count = vector.ir.type.count
+    return vector if count == LANES else vector.pick([min(lane, count) for lane in range(LANES)])
+
+
+def call(name: str, result: Any, *arguments: Any) -> Any:
+    """Call an LLVM intrinsic or a function of the C library."""
+    module = emit().module
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return emit().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+
+def _allocate(kind: Any, count: int) -> Any:
+    # LLVM turns stack slots into registers only if they open the function.
+    slot = ir.IRBuilder(emit().function.entry_basic_block).alloca(kind, count)
+    slot.type, slot.align = ADDRESS, 64
+    return slot
+
+
+def _arithmetic(for_integers: str, for_floats: str, left: Operand, right: Operand) -> Value:
+    operands = _alike(left, right)
+    if Value(operands[0]).is_float:
+        # `contract` lets a product and a sum become one fused instruction. Nothing is reordered.
+        return Value(getattr(emit(), for_floats)(*operands, flags=["contract"]))
+    return Value(getattr(emit(), for_integers)(*operands))
+
+
+def _alike(left: Operand, right: Operand) -> tuple[Any, Any]:
+    values = [operand for operand in (left, right) if isinstance(operand, Value)]
+    kind = max(values, key=lambda value: value.is_vector).ir.type
+    return _as_type(left, kind), _as_type(right, kind)
+
+
+def _as_type(operand: Operand, kind: Any) -> Any:
+    is_vector = isinstance(kind, ir.VectorType)
+    if not isinstance(operand, Value):
+        return ir.Constant(kind, [operand] * kind.count if is_vector else operand)
+    if operand.is_vector or not is_vector:
+        return operand.ir
+    first_lane = emit().insert_element(ir.Constant(kind, None), operand.ir, ir.Constant(WORD, 0))
+    return Value(first_lane).pick([0] * kind.count).ir

@@ -1,0 +1,156 @@
+"""Matrix products, straight from the stored weights.
+
+A matrix is described by a table of blocks of rows, and each block is a task. So the matrices of a
+fused projection, or the experts of a layer, can lie anywhere in their files and are never copied.
+"""
+
+from mlx_runner.checkpoints.tensor import Encoding
+from mlx_runner.kernels.cpu.compiler import HOST
+from mlx_runner.kernels.cpu.decoding import Row, spans
+from mlx_runner.kernels.cpu.functions import (
+    TILE_ROWS,
+    TILE_TOKENS,
+    add_outer_products,
+    clear,
+    minimum,
+    total,
+    transpose,
+    zeros,
+)
+from mlx_runner.kernels.cpu.kernel import kernel
+from mlx_runner.kernels.cpu.language import LANES, Floats, Ints, Value, integer, loop, vectors
+
+# A block's entry in the table: the addresses of its three arrays, then these.
+ROW_COUNT, FIRST_OUTPUT, BLOCK_FIELDS = 3, 4, 5
+BLOCK_ROWS = 48
+
+# A job sends some consecutive tokens through one matrix.
+MATRIX, FIRST_TOKEN, TOKEN_COUNT, JOB_FIELDS = 0, 1, 2, 3
+
+MOST_DOT_TOKENS = 4 if HOST.wide_registers else 2
+MOST_TILED_TOKENS = 256
+PANEL_COLUMNS = 512  # A decoded panel, a tile and the sums stay in the second-level cache.
+PANEL_STRIDE = PANEL_COLUMNS + LANES  # Rows a power of two apart would evict each other.
+
+
+@kernel
+def dot_products(
+    task: Value,
+    blocks: Ints,
+    blocks_per_matrix: Value,
+    jobs: Ints,
+    x: Floats,
+    out: Floats,
+    outputs: Value,
+    *,
+    encoding: Encoding,
+    width: int,
+    together: int,
+) -> None:
+    """For a few tokens, when reading the weights is the cost: `together` tokens share each read."""
+    job = jobs + task // blocks_per_matrix * JOB_FIELDS
+    block = blocks + (job[MATRIX] * blocks_per_matrix + task % blocks_per_matrix) * BLOCK_FIELDS
+    row_count, end = block[ROW_COUNT], job[FIRST_TOKEN] + job[TOKEN_COUNT]
+    out += block[FIRST_OUTPUT]
+    height = 4 if HOST.wide_registers else 4 // together
+
+    for top in loop(row_count, step=height):
+        # Past an edge the last row or token is simply computed again.
+        indices = [minimum(top + i, row_count - 1) for i in range(height)]
+        rows = [Row(block, index, encoding, width) for index in indices]
+        for first in loop(end, start=job[FIRST_TOKEN], step=together):
+            tokens = [minimum(first + i, end - 1) for i in range(together)]
+            sums = zeros(height, together)
+            for start, count in spans(encoding, width):
+                for row, row_sums in zip(rows, sums, strict=True):
+                    row.prefetch(start, count, rows_ahead=height)
+                    for column, lanes, weights in row.decode(start, count):
+                        for token, running in zip(tokens, row_sums, strict=True):
+                            running.value += weights * x.load(token * width + column, lanes)
+            for index, row_sums in zip(indices, sums, strict=True):
+                for token, running in zip(tokens, row_sums, strict=True):
+                    out[token * outputs + index] = total(running.value)
+
+
+@kernel
+def tile_tokens(task: Value, x: Floats, tokens: Value, tiles: Floats, *, width: int) -> None:
+    """[tokens, width] -> [tiles, width, tokens of a tile]"""
+    fill_tile(tiles + task * (width * TILE_TOKENS), x, task * TILE_TOKENS, tokens, width, width)
+
+
+def fill_tile(tile: Floats, x: Floats, first: Value, end: Value, stride: int, width: int) -> None:
+    """Lay the rows of `x` from `first` on across the lanes. Past `end` the last one repeats."""
+    for part in loop(TILE_TOKENS, step=LANES):
+        rows = [x + minimum(first + part + lane, end - 1) * stride for lane in range(LANES)]
+        for column, lanes in vectors(width):
+            turned = transpose([row.load(column, lanes) for row in rows])
+            for lane in range(lanes):
+                tile.store((column + lane) * TILE_TOKENS + part, turned[lane])
+
+
+def empty_tile(
+    out: Floats, stride: Value | int, tokens: Value, tile: Floats, width: Value, most_width: int
+) -> None:
+    """The reverse: write the first `tokens` lanes of a tile as rows of `out`."""
+    rows = Floats.on_stack(LANES * most_width)
+    for part in loop(minimum(tokens, TILE_TOKENS), step=LANES):
+        for column in loop(width, step=LANES):
+            columns = [tile.load((column + lane) * TILE_TOKENS + part) for lane in range(LANES)]
+            for lane, vector in enumerate(transpose(columns)):
+                rows.store(lane * most_width + column, vector)
+        for token in loop(minimum(tokens - part, LANES)):
+            (out + (part + token) * stride).copy_from(rows + token * most_width, width)
+
+
+@kernel
+def tiled_products(
+    task: Value,
+    blocks: Ints,
+    tiles: Floats,
+    tokens: Value,
+    out: Floats,
+    outputs: Value,
+    *,
+    encoding: Encoding,
+    width: int,
+) -> None:
+    """For many tokens, when arithmetic is the cost: weights are decoded once, a panel at a time."""
+    block = blocks + task * BLOCK_FIELDS
+    row_count = block[ROW_COUNT]
+    panel = Floats.on_stack(BLOCK_ROWS * PANEL_STRIDE)
+    sums = Floats.on_stack(MOST_TILED_TOKENS * BLOCK_ROWS)
+    clear(sums, (tokens + TILE_TOKENS - 1) // TILE_TOKENS * TILE_TOKENS * BLOCK_ROWS)
+
+    def multiply_panel(left: Value, columns: int) -> None:
+        for index in loop(BLOCK_ROWS):
+            row = Row(block, minimum(index, row_count - 1), encoding, width)
+            for start, count in spans(encoding, columns, left):
+                row.prefetch(start, count, rows_ahead=4)
+                for column, _, weights in row.decode(start, count):
+                    panel.store(index * PANEL_STRIDE + column - left, weights)
+        for first in loop(tokens, step=TILE_TOKENS):
+            tile = tiles + (first * width + left * TILE_TOKENS)
+            for top in loop(row_count, step=TILE_ROWS):
+                rows = [panel + (top + i) * PANEL_STRIDE for i in range(TILE_ROWS)]
+                result = sums + (first * BLOCK_ROWS + top * TILE_TOKENS)
+                add_outer_products(result, rows, 1, tile, columns)
+
+    whole = width - width % PANEL_COLUMNS
+    for left in loop(whole, step=PANEL_COLUMNS):
+        multiply_panel(left, PANEL_COLUMNS)
+    if whole < width:
+        multiply_panel(integer(whole), width - whole)
+
+    for first in loop(tokens, step=TILE_TOKENS):
+        rows = out + (first * outputs + block[FIRST_OUTPUT])
+        empty_tile(rows, outputs, tokens - first, sums + first * BLOCK_ROWS, row_count, BLOCK_ROWS)
+
+
+@kernel
+def decode_rows(
+    task: Value, block: Ints, indices: Ints, out: Floats, *, encoding: Encoding, width: int
+) -> None:
+    row = Row(block, indices[task], encoding, width)
+    for start, count in spans(encoding, width):
+        for column, lanes, weights in row.decode(start, count):
+            out.store(task * width + column, weights, lanes)
