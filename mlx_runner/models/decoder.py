@@ -1,0 +1,84 @@
+"""What all the families share: embed the tokens, pass them through blocks, read off the logits."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_runner.checkpoints.config import Config
+from mlx_runner.kernels import Array
+from mlx_runner.models.layers import Layer, RMSNorm
+from mlx_runner.models.state import Batch, State
+from mlx_runner.models.weights import Weights
+
+
+def norm(config: Config, weights: Weights, size: int | None = None) -> RMSNorm:
+    return RMSNorm(weights, size or config.size("hidden_size"), config.number("rms_norm_eps", 1e-6))
+
+
+class Block(Layer):
+    def __init__(self, config: Config, weights: Weights, mixer: Layer, mlp: Layer) -> None:
+        super().__init__(weights)
+        self.input_layernorm = norm(config, weights / "input_layernorm")
+        self.mixer = mixer
+        self.post_attention_layernorm = norm(config, weights / "post_attention_layernorm")
+        self.mlp = mlp
+
+    def __call__(self, x: Array, batch: Batch) -> Array:
+        x = x + self.mixer(self.input_layernorm(x), batch)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(Layer):
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        block: Callable[[Config, Weights, int], Block],
+        wavelengths: NDArray[np.float32] | None = None,
+    ) -> None:
+        super().__init__(weights)
+        config.require(hidden_act="silu")
+        self.layout = weights.layout
+        self.vocab_size = config.size("vocab_size")
+        shape = self.vocab_size, config.size("hidden_size")
+        self.embed_tokens = self.kernels.linear([weights.tensor("embed_tokens.weight", *shape)])
+        self.layers = [
+            block(config, weights / "layers" / index, index)
+            for index in range(config.size("num_hidden_layers"))
+        ]
+        self.norm = norm(config, weights / "norm")
+        self.lm_head = None
+        if not config.get("tie_word_embeddings"):
+            self.lm_head = self.kernels.linear([weights.tensor("lm_head.weight", *shape)])
+        self._wavelengths = None
+        if wavelengths is not None:
+            self._wavelengths = self.kernels.array(wavelengths, self.kernels.xp.float32)
+
+    def __call__(
+        self, tokens: Array, spans: Sequence[tuple[State, int]], wanted: Sequence[int]
+    ) -> Array:
+        """Advance each state by its count of the `tokens`. Returns the `wanted` rows' logits."""
+        batch = self._batch(spans)
+        x = self.embed_tokens.rows(tokens)
+        for layer in self.layers:
+            x = layer(x, batch)
+        for state, count in spans:
+            state.length += count
+
+        if not wanted:
+            return None
+        if len(wanted) < len(x):  # The head is the largest matrix: spare it the other rows.
+            x = x[self.kernels.xp.array(wanted)]
+        head = self.embed_tokens if self.lm_head is None else self.lm_head
+        return head(self.norm(x))
+
+    def _batch(self, spans: Sequence[tuple[State, int]]) -> Batch:
+        ends = accumulate(count for _, count in spans)
+        rows = [(state, slice(end - n, end)) for (state, n), end in zip(spans, ends, strict=True)]
+        rotation = None
+        if self._wavelengths is not None:
+            positions = [state.length + i for state, count in spans for i in range(count)]
+            rotation = self.kernels.rotation(self.kernels.xp.array(positions), self._wavelengths)
+        return Batch(self.kernels, rows, rotation)

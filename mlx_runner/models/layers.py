@@ -1,0 +1,82 @@
+"""The layers that treat each token by itself."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+from mlx.nn.layers.base import Module
+
+from mlx_runner.kernels import Array
+from mlx_runner.models.weights import Weights
+
+
+class Layer(Module):
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kernels = weights.kernels
+
+
+class Projection(Layer):
+    """Linear maps of one input, run as one product: `Projection(w, 64, q_proj=64, k_proj=32)`."""
+
+    def __init__(self, weights: Weights, inputs: int, **outputs: int) -> None:
+        super().__init__(weights)
+        parts = [weights.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        self.matrix = self.kernels.linear(parts)
+        self.bias = None
+        if any(f"{name}.bias" in weights for name in outputs):
+            biases = [weights.floats(f"{name}.bias", size) for name, size in outputs.items()]
+            self.bias = self.kernels.array(np.concatenate(biases))
+        self.columns = [slice(*ends) for ends in pairwise(accumulate(outputs.values(), initial=0))]
+        weights.layout.add_activation(sum(outputs.values()))
+
+    def __call__(self, x: Array) -> Array:
+        y = self.matrix(x)
+        return y if self.bias is None else y + self.bias
+
+    def split(self, x: Array) -> list[Array]:
+        """The result of each map by itself."""
+        y = self(x)
+        return [y[:, columns] for columns in self.columns]
+
+
+class RMSNorm(Layer):
+    def __init__(self, weights: Weights, size: int, eps: float) -> None:
+        super().__init__(weights)
+        self.weight = self.kernels.array(weights.floats("weight", size))
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+
+class MLP(Layer):
+    def __init__(self, weights: Weights, width: int, hidden: int) -> None:
+        super().__init__(weights)
+        self.gate_up_proj = Projection(weights, width, gate_proj=hidden, up_proj=hidden)
+        self.down_proj = Projection(weights, hidden, down_proj=width)
+
+    def __call__(self, x: Array) -> Array:
+        return self.down_proj(self.kernels.swiglu(*self.gate_up_proj.split(x)))
+
+
+class RoutedExperts(Layer):
+    """Many MLPs, of which each token visits a few."""
+
+    def __init__(self, weights: Weights, width: int, hidden: int, count: int, visits: int) -> None:
+        super().__init__(weights)
+        self.gate_proj = weights.experts("gate_proj", count, hidden, width)
+        self.up_proj = weights.experts("up_proj", count, hidden, width)
+        self.down_proj = weights.experts("down_proj", count, width, hidden)
+        self.visits = visits
+        weights.layout.add_activation(visits * max(width, hidden))
+
+    def choose(self, scores: Array) -> Array:
+        """The experts with the highest scores, [tokens, visits]."""
+        return self.kernels.xp.argpartition(scores, -self.visits, axis=-1)[:, -self.visits :]
+
+    def __call__(self, x: Array, chosen: Array, affinities: Array) -> Array:
+        """The chosen experts' answers, averaged by the token's affinity for each."""
+        shares = affinities / (affinities.sum(axis=-1, keepdims=True) + 1e-20)
+        x = x[:, None]
+        hidden = self.kernels.swiglu(self.gate_proj(x, chosen), self.up_proj(x, chosen))
+        return (shares.astype(x.dtype)[:, None] @ self.down_proj(hidden, chosen)).squeeze(1)

@@ -1,0 +1,45 @@
+"""Llama: grouped-query attention with rotary positions, and a gated MLP."""
+
+from mlx_runner.checkpoints.config import Config
+from mlx_runner.kernels import Array
+from mlx_runner.models.decoder import Block, Decoder
+from mlx_runner.models.layers import MLP, Layer, Projection
+from mlx_runner.models.mixing import CausalAttention
+from mlx_runner.models.rotary import wavelengths
+from mlx_runner.models.state import Batch
+from mlx_runner.models.weights import Weights
+
+
+class Llama(Decoder):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights, block, wavelengths(config, head_size(config)))
+
+
+def block(config: Config, weights: Weights, index: int) -> Block:
+    attention = Attention(config, weights / "self_attn")
+    mlp = MLP(weights / "mlp", config.size("hidden_size"), config.size("intermediate_size"))
+    return Block(config, weights, attention, mlp)
+
+
+def head_size(config: Config) -> int:
+    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+
+
+class Attention(Layer):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(weights)
+        width, size = config.size("hidden_size"), head_size(config)
+        heads, kv_heads = config.heads("num_attention_heads", "num_key_value_heads")
+        self.heads, self.kv_heads, self.size = heads, kv_heads, size
+        self.qkv_proj = Projection(
+            weights, width, q_proj=heads * size, k_proj=kv_heads * size, v_proj=kv_heads * size
+        )
+        self.attend = CausalAttention(weights, heads, kv_heads, size)
+        self.o_proj = Projection(weights, heads * size, o_proj=width)
+
+    def __call__(self, x: Array, batch: Batch) -> Array:
+        qkv = self.qkv_proj(x).reshape(len(x), -1, self.size)
+        rotated = self.kernels.rope(qkv[:, : -self.kv_heads], batch.rotation)
+        queries, keys = rotated[:, : self.heads], rotated[:, self.heads :]
+        values = qkv[:, -self.kv_heads :]
+        return self.o_proj(self.attend(queries, keys, values, batch))

@@ -1,0 +1,111 @@
+"""Qwen3.5: three gated DeltaNet layers to each one of gated attention, dense or with experts."""
+
+import numpy as np
+
+from mlx_runner.checkpoints.config import Config
+from mlx_runner.kernels import Array
+from mlx_runner.models.decoder import Block, Decoder, norm
+from mlx_runner.models.layers import MLP, Layer, Projection, RoutedExperts
+from mlx_runner.models.mixing import CausalAttention, DeltaMemory
+from mlx_runner.models.rotary import wavelengths
+from mlx_runner.models.state import Batch
+from mlx_runner.models.weights import Weights
+
+
+class Qwen35(Decoder):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        config = Config({"partial_rotary_factor": 0.25} | config.settings, config.origin)
+        super().__init__(config, weights, block, wavelengths(config, config.size("head_dim")))
+
+
+def block(config: Config, weights: Weights, index: int) -> Block:
+    mixer: Layer
+    mlp: Layer
+    if kinds := config.per_layer("layer_types"):
+        attends = kinds[index] == "full_attention"
+    else:
+        attends = (index + 1) % config.size("full_attention_interval", 4) == 0
+    if attends:
+        mixer = GatedAttention(config, weights / "self_attn")
+    else:
+        mixer = GatedDeltaNet(config, weights / "linear_attn")
+    if config.get("num_experts"):
+        mlp = MixtureOfExperts(config, weights / "mlp")
+    else:
+        mlp = MLP(weights / "mlp", config.size("hidden_size"), config.size("intermediate_size"))
+    return Block(config, weights, mixer, mlp)
+
+
+class GatedAttention(Layer):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(weights)
+        width, size = config.size("hidden_size"), config.size("head_dim")
+        heads, kv_heads = config.heads("num_attention_heads", "num_key_value_heads")
+        self.size = size
+        self.qkv_proj = Projection(
+            weights, width, q_proj=heads * 2 * size, k_proj=kv_heads * size, v_proj=kv_heads * size
+        )
+        self.q_norm = norm(config, weights / "q_norm", size)
+        self.k_norm = norm(config, weights / "k_norm", size)
+        self.attend = CausalAttention(weights, heads, kv_heads, size)
+        self.o_proj = Projection(weights, heads * size, o_proj=width)
+
+    def __call__(self, x: Array, batch: Batch) -> Array:
+        kernels, tokens = self.kernels, len(x)
+        gated, keys, values = (y.reshape(tokens, -1, self.size) for y in self.qkv_proj.split(x))
+        queries, gate = gated[:, 0::2], gated[:, 1::2]  # Each head's query comes with its gate.
+        queries = kernels.rope(self.q_norm(queries), batch.rotation)
+        keys = kernels.rope(self.k_norm(keys), batch.rotation)
+        attended = self.attend(queries, keys, values, batch)
+        return self.o_proj(attended * kernels.sigmoid(gate).reshape(tokens, -1))
+
+
+class GatedDeltaNet(Layer):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(weights)
+        width, float32 = config.size("hidden_size"), self.kernels.xp.float32
+        heads, key_heads = config.heads("linear_num_value_heads", "linear_num_key_heads")
+        key_size, size = config.size("linear_key_head_dim"), config.size("linear_value_head_dim")
+        channels = 2 * key_heads * key_size + heads * size
+        self.in_proj = Projection(
+            weights,
+            width,
+            in_proj_qkv=channels,
+            in_proj_z=heads * size,
+            in_proj_a=heads,
+            in_proj_b=heads,
+        )
+        self.dt_bias = self.kernels.array(weights.floats("dt_bias", heads), float32)
+        self.decay_rate = self.kernels.array(-np.exp(weights.floats("A_log", heads)), float32)
+        conv = weights.floats("conv1d.weight", channels, config.size("linear_conv_kernel_dim"))
+        self.memory = DeltaMemory(weights, conv, key_heads, key_size, heads, size)
+        self.norm = norm(config, weights / "norm", size)
+        self.out_proj = Projection(weights, heads * size, out_proj=width)
+
+    def __call__(self, x: Array, batch: Batch) -> Array:
+        kernels = self.kernels
+        qkv, gate, forget, learn = self.in_proj.split(x)
+        decay = kernels.decay(forget, self.dt_bias, self.decay_rate)
+        recalled = self.norm(self.memory(qkv, decay, kernels.sigmoid(learn), batch))
+        return self.out_proj(kernels.swiglu(gate, recalled.reshape(len(x), -1)))
+
+
+class MixtureOfExperts(Layer):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(weights)
+        width, hidden = config.size("hidden_size"), config.size("moe_intermediate_size")
+        count = config.size("num_experts")
+        visits = config.size("num_experts_per_tok", at_most=count)
+        self.gates = Projection(weights, width, gate=count, shared_expert_gate=1)
+        self.experts = RoutedExperts(weights / "experts", width, hidden, count, visits)
+        shared_hidden = config.size("shared_expert_intermediate_size")
+        self.shared_expert = MLP(weights / "shared_expert", width, shared_hidden)
+
+    def __call__(self, x: Array) -> Array:
+        xp = self.kernels.xp
+        scores, shared_gate = self.gates.split(x)
+        chosen = self.experts.choose(scores)
+        # A softmax over all experts, renormalised over the chosen, is a softmax over the chosen.
+        best = xp.take_along_axis(scores, chosen, axis=-1).astype(xp.float32)
+        routed = self.experts(x, chosen, xp.exp(best - best.max(axis=-1, keepdims=True)))
+        return routed + self.kernels.sigmoid(shared_gate) * self.shared_expert(x)

@@ -1,0 +1,96 @@
+"""What a model remembers of one sequence, and how a step brings several sequences together.
+
+*History* grows by a row per token and can be cut at any length: keys and values, or a latent.
+A *carry* has a fixed size and is valid at one position only: a convolution's tail, or a recurrent
+memory. Carries are replaced, never written to, so to snapshot them is just to keep them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlx_runner.kernels import Array, Kernels
+
+
+@dataclass
+class Layout:
+    """The state and scratch that layers declare, which makes memory a matter of arithmetic."""
+
+    kernels: Kernels
+    histories: list[tuple[int, int]] = field(default_factory=list)
+    carries: list[tuple[tuple[int, ...], Any]] = field(default_factory=list)
+    bytes_per_token: int = 0
+    carry_bytes: int = 0
+    widest_activation: int = 0
+    heads_with_scores: int = 0
+
+    def add_history(self, heads: int, size: int) -> int:
+        self.histories.append((heads, size))
+        self.bytes_per_token += heads * size * self.kernels.itemsize
+        return len(self.histories) - 1
+
+    def add_carry(self, *shape: int, float32: bool = False) -> int:
+        self.carries.append((shape, self.kernels.xp.float32 if float32 else self.kernels.dtype))
+        self.carry_bytes += math.prod(shape) * (4 if float32 else self.kernels.itemsize)
+        return len(self.carries) - 1
+
+    def add_activation(self, width: int) -> None:
+        self.widest_activation = max(self.widest_activation, width)
+
+    def add_attention(self, heads: int, size: int) -> None:
+        self.add_activation(heads * size)
+        if self.kernels.keeps_scores(size):
+            self.heads_with_scores = max(self.heads_with_scores, heads)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    length: int
+    carries: tuple[Array, ...]
+
+
+class State:
+    """It belongs to one sequence. Nothing in it is ever merged with another's, or padded."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.length = 0
+        self.capacity = 0
+        self.histories: list[Array] = [None] * len(layout.histories)
+        self.carries = [layout.kernels.xp.zeros(shape, dtype) for shape, dtype in layout.carries]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.length, tuple(self.carries))
+
+    def fork(self, snapshot: Snapshot) -> "State":
+        """A new state at an earlier point. It has no capacity, so it copies before it writes."""
+        fork = State(self.layout)
+        fork.length, fork.carries = snapshot.length, list(snapshot.carries)
+        fork.histories = list(self.histories)
+        return fork
+
+    def reserve(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            grow = self.layout.kernels.history
+            for slot, (heads, size) in enumerate(self.layout.histories):
+                self.histories[slot] = grow(
+                    heads, capacity, size, self.histories[slot], self.length
+                )
+            self.capacity = capacity
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens of one step, packed. It lives for one forward pass."""
+
+    kernels: Kernels
+    spans: list[tuple[State, slice]]
+    rotation: Any
+
+    def per_sequence(self, mix: Callable[..., Array], *packed: Array) -> Array:
+        """Call `mix(state, *rows)` on each sequence's own state and rows; pack the results."""
+        if len(self.spans) == 1:
+            return mix(self.spans[0][0], *packed)
+        results = [mix(state, *(array[rows] for array in packed)) for state, rows in self.spans]
+        return self.kernels.xp.concatenate(results)
