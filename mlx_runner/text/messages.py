@@ -1,0 +1,66 @@
+"""Checking a conversation, and putting it in the one shape that templates expect."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mlx_runner.errors import RequestError
+
+Messages = str | Sequence[Mapping[str, Any]]
+
+ROLES = ("system", "user", "assistant", "tool")
+ROLE_ALIASES = {"developer": "system", "ipython": "tool"}
+DEEPEST_NESTING = 64
+
+
+def normalise(messages: Messages) -> list[dict[str, Any]]:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, Sequence) or isinstance(messages, bytes) or not messages:
+        raise RequestError("messages should be a string, or a list of at least one message.")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+    """A copy with every string changed. Only data gets through: a template can call methods."""
+    if depth > DEEPEST_NESTING:
+        raise RequestError(f"A message is nested more than {DEEPEST_NESTING} levels deep.")
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {change(str(key)): map_text(v, change, depth + 1) for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(item, change, depth + 1) for item in value]
+    if value is None or isinstance(value, bool | int | float):
+        return value
+    raise RequestError(f"A message can hold only JSON data, not a {type(value).__name__}.")
+
+
+def _message(message: Any, place: str) -> dict[str, Any]:
+    if not isinstance(message, Mapping):
+        raise RequestError(f"{place} should be a dict with a role and a content.")
+    role = message.get("role")
+    if (role := ROLE_ALIASES.get(str(role), role)) not in ROLES:
+        raise RequestError(f"{place} has the unknown role {role!r}. Use {', '.join(ROLES)}.")
+    if message.get("content") is None and role != "assistant":
+        raise RequestError(f"{place} has no content.")
+    # Templates test whether a key is there, so an empty one must not be.
+    extras = {key: value for key, value in message.items() if value is not None and value != []}
+    return extras | {"role": role, "content": _content(message.get("content"), place)}
+
+
+def _content(content: Any, place: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"The content of {place} should be a string or a list of parts.")
+    # Joined here, so that a control token cannot be assembled from two harmless parts.
+    return "".join(_text_of(part, place) for part in content)
+
+
+def _text_of(part: Any, place: str) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "image" | "image_url"}:
+            raise RequestError(f"{place} holds an image, and this model reads only text.")
+    raise RequestError(f'Each part of {place} should be like {{"type": "text", "text": "..."}}.')

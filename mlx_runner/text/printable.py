@@ -1,0 +1,11 @@
+"""Text that a terminal will show, and not obey."""
+
+# Control characters become their Unicode pictures, such as ␛. Tab and line feed are harmless.
+_SHOWN: dict[int, int | None] = {
+    code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"
+}
+_SHOWN |= {ord("\r"): None, 0x7F: 0x2421} | dict.fromkeys(range(0x80, 0xA0), 0xFFFD)
+
+
+def printable(text: str) -> str:
+    return text.translate(_SHOWN)

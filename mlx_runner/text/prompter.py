@@ -1,0 +1,110 @@
+"""From what a caller gives to the tokens that the model reads."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from mlx_runner.checkpoints.config import read_json
+from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.errors import ContextError, RequestError
+from mlx_runner.text.formats import read_tokenizer
+from mlx_runner.text.messages import Messages, map_text, normalise
+from mlx_runner.text.prompt import Prompt
+from mlx_runner.text.settings import TextSettings
+from mlx_runner.text.streaming import THINK_END, THINK_START, Thinking
+from mlx_runner.text.template import ChatTemplate
+
+# Checkpoints often leave their template's end of turn out of the tokens that they stop on.
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        settings = TextSettings.read(checkpoint.path)
+        self.tokenizer = read_tokenizer(checkpoint.path, settings)
+        self.template = ChatTemplate(settings.template, settings.named)
+        self.can_think = any(word in settings.template for word in (THINK_START, "enable_thinking"))
+        self.end_tokens = self._end_tokens(checkpoint, settings)
+        self.closing_tokens = self.tokenizer.encode(f"\n{THINK_END}\n\n")
+        self._vocab_size = checkpoint.config.size("vocab_size")
+
+    def chat(self, messages: Messages, think: bool | None, context: int | None = None) -> Prompt:
+        if think and not self.can_think:
+            raise RequestError("think is on, but this model cannot think.")
+        conversation = normalise(messages)
+        if self.can_think:
+            conversation = [_with_thought_apart(message) for message in conversation]
+        conversation = map_text(conversation, self.tokenizer.as_text)
+        switch = {} if think is None else {"enable_thinking": think}
+        text = self.template.render(conversation, add_generation_prompt=True, **switch)
+        tokens = self.checked(self.encode(text, context))
+
+        # Qwen3.5 later rewrites the opening of its own turn, so only what precedes it is stable.
+        history = self.template.render(conversation, add_generation_prompt=False, **switch)
+        opening = text.removeprefix(history) if text.startswith(history) else ""
+        stable = len(tokens) - max(len(self.encode(opening)), 1)
+        thinking = Thinking.NEVER
+        if self.can_think and text.rstrip().endswith(THINK_START):
+            thinking = Thinking.OPEN
+        elif self.can_think and not text.rstrip().endswith(THINK_END):
+            thinking = Thinking.POSSIBLE
+        return Prompt(tokens, stable, is_chat=True, thinking=thinking)
+
+    def raw(self, prompt: str | Iterable[int], context: int) -> Prompt:
+        if isinstance(prompt, str):
+            tokens, opening = self.encode(prompt, context), self.tokenizer.opening
+            prompt = tokens if tokens[: len(opening)] == opening else opening + tokens
+        tokens = self.checked(prompt)
+        return Prompt(tokens, stable=len(tokens) - 1)
+
+    def encode(self, text: str, context: int | None = None) -> list[int]:
+        if not isinstance(text, str):
+            raise RequestError(f"Expected a string, not a {type(text).__name__}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The text is not valid Unicode: {error.reason}.") from None
+        # Tokenizing a whole disk's worth by mistake would take minutes.
+        if context and len(text) > 1_000_000:
+            fewest = len(text) // self.tokenizer.longest_token
+            if fewest > context:
+                raise ContextError(
+                    f"The prompt has {len(text)} characters, which is at least {fewest} tokens, "
+                    f"but the context holds {context}."
+                )
+        return self.tokenizer.encode(text)
+
+    def checked(self, ids: Iterable[int]) -> list[int]:
+        try:
+            if isinstance(ids, bytes | str):
+                raise TypeError
+            tokens = [operator.index(token) for token in ids]
+        except TypeError:
+            raise RequestError("Token ids should be a list of whole numbers.") from None
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"The token id {token} is outside the vocabulary (0 to {self._vocab_size - 1})."
+                )
+        return tokens
+
+    def _end_tokens(self, checkpoint: Checkpoint, settings: TextSettings) -> frozenset[int]:
+        sources = [
+            checkpoint.config.settings,
+            read_json(checkpoint.path / "config.json"),
+            read_json(checkpoint.path / "generation_config.json", optional=True),
+        ]
+        entries = [source.get("eos_token_id") for source in sources]
+        ids = [token for e in entries for token in (e if isinstance(e, list) else [e])]
+        names = settings.end_names | {name for name in TURN_ENDS if name in settings.template}
+        ids += [self.tokenizer.controls.get(name) for name in names]
+        return frozenset(token for token in ids if isinstance(token, int))
+
+
+def _with_thought_apart(message: dict[str, Any]) -> dict[str, Any]:
+    """A template cannot find an earlier thought in the content, once its tags are plain text."""
+    thought, end, answer = message["content"].partition(THINK_END)
+    if message["role"] != "assistant" or not end or not thought.lstrip().startswith(THINK_START):
+        return message
+    thought = thought.lstrip().removeprefix(THINK_START)
+    return message | {"reasoning_content": thought.strip("\n"), "content": answer.lstrip("\n")}

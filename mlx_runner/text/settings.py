@@ -1,0 +1,54 @@
+"""What a checkpoint's small files say about text: its template, its named and its end tokens."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlx_runner.checkpoints.config import read_json, read_text
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    options: dict[str, Any]  # tokenizer_config.json
+    template: str
+    named: dict[str, str]  # Such as "bos_token" -> "<s>".
+    end_names: set[str]
+
+    @classmethod
+    def read(cls, folder: Path) -> "TextSettings":
+        options = read_json(folder / "tokenizer_config.json", optional=True)
+        older = read_json(folder / "special_tokens_map.json", optional=True)
+        named = _named(older) | _named(options)
+        ends = {_named(source).get("eos_token", "") for source in (older, options)}
+        return cls(options, _template(folder, options), named, ends)
+
+    def added_tokens(self) -> list[dict[str, Any]]:
+        """The entries as tokenizer.json would list them."""
+        entries = self.options.get("added_tokens_decoder") or {}
+        return [entry | {"id": int(token)} for token, entry in entries.items()]
+
+    def is_control(self, added: dict[str, Any]) -> bool:
+        """Qwen's <think> is not marked special, yet only the template should make it."""
+        content = added["content"]
+        in_template = not content.isspace() and content in self.template
+        return self.is_hidden(added) or in_template
+
+    def is_hidden(self, added: dict[str, Any]) -> bool:
+        return bool(added.get("special")) or added["content"] in self.named.values()
+
+
+def _named(source: dict[str, Any]) -> dict[str, str]:
+    entries = {key: value for key, value in source.items() if key.endswith("_token")}
+    texts = {key: v.get("content") if isinstance(v, dict) else v for key, v in entries.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+
+def _template(folder: Path, options: dict[str, Any]) -> str:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    template = (read_json(folder / "chat_template.json", optional=True) | options).get(
+        "chat_template"
+    )
+    if isinstance(template, list):
+        template = next((t.get("template") for t in template if t.get("name") == "default"), None)
+    return template if isinstance(template, str) else ""

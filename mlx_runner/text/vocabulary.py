@@ -1,0 +1,39 @@
+"""The bytes that each token stands for. This is all that the worker knows of the tokenizer."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level vocabularies spell each invisible byte as a letter from U+0100 on.
+_INVISIBLE = [*range(33), *range(127, 161), 173]
+_TO_LATIN_1 = {256 + index: byte for index, byte in enumerate(_INVISIBLE)}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    pieces: list[str]
+    spelling: Literal["byte-level", "sentencepiece", "latin-1"]
+    added: dict[int, str]  # Tokens that are spelled as plain text.
+    hidden: frozenset[int]  # Control tokens that a reply's text leaves out.
+    adds_space: bool = False  # Does the tokenizer put a space before a text's first word?
+
+    def __len__(self) -> int:
+        return max(len(self.pieces), max(self.added, default=-1) + 1)
+
+    def bytes_of(self, token: int) -> bytes:
+        if token in self.added:
+            return self.added[token].encode()
+        if token >= len(self.pieces):  # Models pad their vocabulary to a round size.
+            return b""
+        piece = self.pieces[token]
+        if self.spelling == "sentencepiece":
+            byte = BYTE_PIECE.fullmatch(piece)
+            return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+        return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        text = b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+        return text.removeprefix(" ") if self.adds_space else text
