@@ -1,0 +1,35 @@
+"""Checks of the values that callers pass, with messages that say what is allowed."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from mlx_runner.errors import RequestError
+
+
+def whole(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise RequestError(f"{name} should be a whole number{_range(low, high)}, not {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    """With `above`, `low` itself is out of range."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high) or (above and value == low):
+        raise RequestError(f"{name} should be a number{_range(low, high, above)}, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise RequestError(f"{name} should be True or False, not {value!r}.")
+    return value
+
+
+def _range(low: float, high: float, above: bool = False) -> str:
+    if low == -math.inf:
+        return ""
+    if high == math.inf:
+        return f" above {low}" if above else f" of at least {low}"
+    return f" above {low} and at most {high}" if above else f" from {low} to {high}"

@@ -1,0 +1,74 @@
+"""One request inside the worker: its tokens, its state, and its snapshots."""
+
+import numpy as np
+
+from mlx_runner.engine.prefix_cache import Entry, Hit
+from mlx_runner.engine.sampling import Draw, Sampler
+from mlx_runner.engine.writer import Writer
+from mlx_runner.kernels import Array
+from mlx_runner.models.state import Layout, Snapshot, State
+from mlx_runner.protocol import Generate, Language
+
+WORTH_A_SNAPSHOT = 32  # Tokens that it must save, since it splits a chunk and holds memory.
+
+
+class Sequence:
+    def __init__(self, request: Generate, language: Language, layout: Layout) -> None:
+        self.id = request.id
+        self.prompt = request.prompt
+        self.tokens = [*request.prompt.tokens, *request.delivered]
+        self.writer = Writer(request, language)
+        self._sampler = Sampler(layout.kernels, request.options)
+        self._layout = layout
+        self.pause()
+
+    @property
+    def computed(self) -> int:
+        return self.state.length
+
+    @property
+    def next_stop(self) -> int:
+        return min(
+            (n for n in self._snapshot_points if n > self.computed), default=len(self.tokens)
+        )
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.prompt.tokens)
+
+    def pause(self) -> None:
+        self.state = State(self._layout)
+        self.logits: Array = None  # For the token that comes next, once all before are computed.
+        self.cached = 0
+        self._snapshots: dict[int, Snapshot] = {}
+        self._snapshot_points: set[int] = set()
+
+    def start(self, hit: Hit) -> None:
+        if hit.entry:
+            state, snapshots = hit.entry.state
+            self.state = state.fork(snapshots.get(hit.length) or Snapshot(hit.length, ()))
+            self.cached = hit.length
+        if self._layout.carries:
+            # Carries cannot be wound back, so keep them where later prompts should part ways:
+            # after this turn's message, and where this prompt left an earlier one.
+            self._snapshot_points = {self.prompt.stable}
+            if hit.length + WORTH_A_SNAPSHOT <= hit.shared < self.prompt.stable:
+                self._snapshot_points.add(hit.shared)
+            self.snapshot_if_due()
+
+    def snapshot_if_due(self) -> None:
+        if self.computed in self._snapshot_points:
+            self._snapshots[self.computed] = self.state.snapshot()
+
+    def draw(self) -> Draw:
+        logits, self.logits, guard = self.logits, None, self.writer.guard
+        position, counts = len(self.tokens), self.writer.counts
+        return self._sampler.draw(logits, position, counts, guard.banned, guard.forced)
+
+    def as_entry(self) -> Entry:
+        """What it leaves to the prefix cache."""
+        layout, state = self._layout, self.state
+        snapshots = self._snapshots | {state.length: state.snapshot()}
+        nbytes = state.capacity * layout.bytes_per_token + len(snapshots) * layout.carry_bytes
+        resumable = sorted(snapshots) if layout.carries else None
+        return Entry(np.array(self.tokens[: state.length]), resumable, nbytes, (state, snapshots))

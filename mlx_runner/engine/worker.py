@@ -1,0 +1,66 @@
+"""A worker's life: load the model, then take commands between steps until the channel closes."""
+
+import os
+import socket
+import traceback
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from mlx_runner import protocol
+from mlx_runner.engine.engine import Engine
+from mlx_runner.engine.loading import load_model, warm_up
+from mlx_runner.engine.memory import is_out_of_memory
+from mlx_runner.errors import LoadError
+from mlx_runner.protocol import Cancel, Event, Fault, Generate, Ready, Unloadable
+from mlx_runner.watchdog.pace import Pace
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._received = bytearray()
+        self._commands: deque[Any] = deque()
+
+    def send(self, event: Event) -> None:
+        self._connection.sendall(protocol.pack(event))
+
+    def receive(self, *, wait: bool) -> Any:
+        """The next command. Without `wait`, None if there is none."""
+        with suppress(BlockingIOError):
+            while not self._commands:
+                data = self._connection.recv(1 << 16, 0 if wait else socket.MSG_DONTWAIT)
+                if not data:
+                    raise ConnectionResetError
+                self._received += data
+                self._commands += protocol.unpack(self._received)
+        return self._commands.popleft() if self._commands else None
+
+
+def serve(connection: socket.socket) -> None:
+    channel = Channel(connection)
+    with suppress(ConnectionError):
+        try:
+            _work(channel)
+        except LoadError as error:
+            channel.send(Unloadable(str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            kind: Any = "memory" if is_out_of_memory(error) else "crash"
+            channel.send(Fault(kind, f"The worker failed ({type(error).__name__}: {error})"))
+    os._exit(0)  # An orderly exit would wait for a GPU that may never answer.
+
+
+def _work(channel: Channel) -> None:
+    model, memory, device = load_model(channel.receive(wait=True), channel.send)
+    pace = Pace(warm_up(model))
+    engine = Engine(model, memory, channel.receive(wait=True), pace, channel.send)
+    channel.send(Ready(device, memory.longest_sequence, memory.summary))
+    while True:
+        match channel.receive(wait=engine.is_idle):
+            case Generate() as request:
+                engine.add(request)
+            case Cancel(id):
+                engine.cancel(id)
+            case None:
+                engine.step()

@@ -1,0 +1,57 @@
+"""The commit step: what each token adds to a reply, and whether the reply goes on.
+
+It is a function of the prompt, the options and the tokens so far, and of nothing else. So a new
+worker gets to the very same point by replaying the tokens that were delivered.
+"""
+
+from collections import Counter
+
+from mlx_runner.protocol import Generate, Language
+from mlx_runner.results import Chunk, FinishReason
+from mlx_runner.text.streaming import THINK_END, THINK_START, ReplyReader
+from mlx_runner.watchdog.guard import Guard
+
+TAGS = (THINK_START.encode(), THINK_END.encode())
+
+
+class Writer:
+    def __init__(self, request: Generate, language: Language) -> None:
+        prompt, options, vocabulary = request.prompt, request.options, language.vocabulary
+        self.counts: Counter[int] = Counter()
+        self.tokens_left = options.max_tokens
+        self._language = language
+        self._reader = ReplyReader(
+            prompt.thinking, options.stop, prompt.is_chat and vocabulary.adds_space
+        )
+        self.guard = Guard(
+            options.watchdog,
+            options.max_tokens,
+            vocabulary.decode(prompt.tokens),
+            language.closing_tokens,
+            self._reader.is_thinking,
+        )
+        for token in request.delivered:
+            self.commit(token)
+
+    def commit(self, token: int) -> tuple[Chunk, FinishReason | None]:
+        self.counts[token] += 1
+        self.tokens_left -= 1
+        vocabulary, is_end = self._language.vocabulary, token in self._language.end_tokens
+        piece = vocabulary.bytes_of(token)
+        is_hidden = is_end or (token in vocabulary.hidden and piece not in TAGS)
+        thinking, text = self._reader.feed(b"" if is_hidden else piece)
+
+        incident = None
+        finish: FinishReason | None = None
+        if is_end or self._reader.stopped:
+            finish = "stop"
+        elif not self.tokens_left:
+            finish = "length"
+        else:
+            incident = self.guard.observe(token, piece, self._reader.is_thinking)
+            finish = "loop" if incident and incident.action == "aborted" else None
+
+        if finish and not self._reader.stopped:
+            held_thinking, held_text = self._reader.feed(b"", last=True)
+            thinking, text = thinking + held_thinking, text + held_text
+        return Chunk(text, thinking, [token], incident), finish

@@ -1,0 +1,69 @@
+"""`load`: from a model's name to a model that is ready."""
+
+import os
+from typing import Literal, get_args
+
+from mlx_runner import checks
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.errors import LoadError, RequestError
+from mlx_runner.model import Model
+from mlx_runner.options import CHECKS, Recommended
+from mlx_runner.protocol import Language, Load
+from mlx_runner.watchdog.settings import Watchdog
+from mlx_runner.watchdog.supervisor import Supervisor
+
+Device = Literal["auto", "gpu", "cpu", "mlx-cpu"]
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    device: Device = "auto",
+    context: int | None = None,
+    memory_limit: int | None = None,
+    watchdog: Watchdog = Watchdog(),  # noqa: B008 (it is frozen)
+    fallback: bool = True,
+    speculate: bool | str | os.PathLike[str] = True,
+) -> Model:
+    """Find a model, download it if need be, and start its worker.
+
+    source: a folder, a catalog name or a Hugging Face id.
+    device: `auto` is `gpu` where there is Metal, and otherwise `cpu`.
+    context: the most tokens of a prompt and its reply. By default, the model's own limit.
+    memory_limit: bytes for weights, state, scratch and caches.
+    watchdog: the limits of every request that brings none of its own.
+    fallback: may recovery move to `cpu`?
+    speculate: reserved. It has no effect.
+    """
+    try:
+        if not isinstance(source, str | os.PathLike):
+            raise RequestError(f"source should be a name or a path, not {source!r}.")
+        if device not in get_args(Device):
+            raise RequestError(f"device should be auto, gpu, cpu or mlx-cpu, not {device!r}.")
+        if context is not None:
+            context = CHECKS["context"]("context", context)
+        if memory_limit is not None:  # It may be a float, such as 8e9.
+            memory_limit = int(checks.number("memory_limit", memory_limit, 1, 1e18))
+        CHECKS["watchdog"]("watchdog", watchdog)
+        checks.flag("fallback", fallback)
+    except RequestError as error:
+        raise LoadError(str(error)) from None
+
+    checkpoint = locate(source)
+    trained = checkpoint.config.context
+    if context and context > trained:
+        raise LoadError(f"context is {context}, but this model was made for at most {trained}.")
+    context = context or trained
+
+    supervisor = Supervisor(Load(checkpoint, device, context, memory_limit), watchdog, fallback)
+    try:
+        from mlx_runner.text.prompter import Prompter  # Imported while the worker starts.
+
+        prompter, recommended = Prompter(checkpoint), Recommended.read(checkpoint)
+        vocabulary = prompter.tokenizer.vocabulary
+        supervisor.teach(Language(vocabulary, prompter.end_tokens, prompter.closing_tokens))
+        supervisor.loaded.result()
+    except BaseException:
+        supervisor.close()
+        raise
+    return Model(os.fspath(source), supervisor, prompter, recommended, context, watchdog)

@@ -1,0 +1,144 @@
+"""A loaded model: it checks each request, and hands it to its supervisor."""
+
+import itertools
+import math
+import os
+import weakref
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from mlx_runner import options as options_
+from mlx_runner.errors import ContextError, RequestError
+from mlx_runner.options import ChatOptions, CompleteOptions, Options, Recommended
+from mlx_runner.protocol import Generate
+from mlx_runner.stream import Stream
+from mlx_runner.text.messages import Messages
+from mlx_runner.text.prompt import Prompt
+from mlx_runner.text.streaming import Thinking
+from mlx_runner.watchdog.guard import ANSWER_ROOM
+from mlx_runner.watchdog.settings import Watchdog
+from mlx_runner.watchdog.supervisor import Supervisor
+from mlx_runner.watchdog.transcript import Transcript
+
+if TYPE_CHECKING:
+    from mlx_runner.text.prompter import Prompter
+
+
+class Model:
+    """Made by `load`. It is safe to use from any thread, and open streams run as one batch."""
+
+    def __init__(
+        self,
+        name: str,
+        supervisor: Supervisor,
+        prompter: "Prompter",
+        recommended: Recommended,
+        context: int,
+        watchdog: Watchdog,
+    ) -> None:
+        self._name = name
+        self._supervisor = supervisor
+        self._prompter = prompter
+        self._recommended = recommended
+        self._context = context
+        self._watchdog = watchdog
+        self._ids = itertools.count()
+        self._pid = os.getpid()
+        weakref.finalize(self, supervisor.close, wait=False)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply may have together."""
+        return self._context
+
+    @property
+    def capabilities(self) -> frozenset[str]:
+        return frozenset({"thinking"} if self._prompter.can_think else ())
+
+    @property
+    def device(self) -> str:
+        """The device now in use, which changes if the watchdog falls back."""
+        return self._supervisor.device
+
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Stream:
+        """Answer a string, or a conversation of OpenAI-style messages."""
+        given = options_.checked(options, chat=True)
+        context = self._context_for(given)
+        prompt = self._prompter.chat(messages, given.pop("think", None), context)
+        return self._submit(prompt, context, given)
+
+    def complete(self, prompt: str | Iterable[int], **options: Unpack[CompleteOptions]) -> Stream:
+        """Continue a text or a list of token ids, with no template."""
+        given = options_.checked(options, chat=False)
+        context = self._context_for(given)
+        return self._submit(self._prompter.raw(prompt, context), context, given)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of exactly this text. No start token is added."""
+        return self._prompter.encode(text)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._prompter.tokenizer.vocabulary.decode(self._prompter.checked(ids))
+
+    def count_tokens(
+        self, messages: Messages, *, think: bool | None = None, tools: None = None
+    ) -> int:
+        """The length of the prompt that `chat` would make."""
+        options_.checked({"think": think, "tools": tools}, chat=True)
+        return len(self._prompter.chat(messages, think).tokens)
+
+    def close(self) -> None:
+        """Cancel what is running, and stop the worker."""
+        self._supervisor.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._supervisor.is_closing else f"on {self.device}"
+        return f"<Model {self._name!r} {state}, context {self.context}>"
+
+    def _context_for(self, given: dict[str, Any]) -> int:
+        context: int = given.pop("context", self.context)
+        if context > self.context:
+            raise RequestError(f"context is {context}, but this model's is {self.context}.")
+        return context
+
+    def _submit(self, prompt: Prompt, context: int, given: dict[str, Any]) -> Stream:
+        if self._supervisor.is_closing:
+            raise RequestError("The model is closed.")
+        if os.getpid() != self._pid:
+            raise RequestError("The model belongs to the process that loaded it. Load it here too.")
+        room = self._room_after(prompt, context)
+        thinks = prompt.thinking is Thinking.OPEN
+        advised = self._recommended.thinking if thinks else self._recommended.answering
+        options = replace(Options(watchdog=self._watchdog), **advised | given)
+        budget, max_tokens = options.watchdog.thinking_budget or 0, options.max_tokens
+        if "max_tokens" not in given and budget < math.inf:
+            max_tokens = max(max_tokens, int(budget) + ANSWER_ROOM)
+        options = replace(options, max_tokens=min(max_tokens, room))
+
+        transcript = Transcript(Generate(next(self._ids), prompt, options))
+        stream = Stream(transcript, self._supervisor.wake, owner=self)
+        self._supervisor.submit(transcript)
+        return stream
+
+    def _room_after(self, prompt: Prompt, context: int) -> int:
+        length, loaded = len(prompt.tokens), self._supervisor.loaded.result()
+        if not length:
+            raise RequestError("The prompt is empty.")
+        if length >= context:
+            raise ContextError(
+                f"The prompt has {length} tokens, but the context holds {context}, "
+                "and the reply needs at least one."
+            )
+        if length >= loaded.longest_sequence:
+            raise ContextError(
+                f"The prompt has {length} tokens, but memory holds only "
+                f"{loaded.longest_sequence}: {loaded.memory_summary}."
+            )
+        return min(context, loaded.longest_sequence) - length

@@ -1,0 +1,141 @@
+"""A request's options: their types, their ranges, and the values that `None` stands for."""
+
+import difflib
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypedDict
+
+from mlx_runner import checks
+from mlx_runner.checkpoints.config import read_json
+from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.errors import RequestError
+from mlx_runner.watchdog.settings import Watchdog
+
+MOST_STOPS, LONGEST_STOP = 256, 4096
+
+
+class CompleteOptions(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    format: None
+    context: int | None
+    watchdog: Watchdog | None
+
+
+class ChatOptions(CompleteOptions, total=False):
+    think: bool | None
+    tools: None
+    tool_choice: None
+
+
+class UnknownOptionError(RequestError, TypeError):
+    """It is also what Python raises for an unknown keyword."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of one request, all decided."""
+
+    max_tokens: int = 40_960  # Room for the longest thinking budget, and an answer.
+    temperature: float = 0.7
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = field(default_factory=lambda: secrets.randbits(64))
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+    watchdog: Watchdog = field(default_factory=Watchdog)
+
+
+def checked(given: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
+    """The options that are set, each within its range."""
+    known = (ChatOptions if chat else CompleteOptions).__annotations__
+    for name in given.keys() - known:
+        near = difflib.get_close_matches(name, known, n=1)
+        hint = f"Did you mean {near[0]}?" if near else f"The options are: {', '.join(known)}."
+        raise UnknownOptionError(f"Unknown option {name!r}. {hint}")
+    values = {name: CHECKS[name](name, v) for name, v in given.items() if v is not None}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Recommended:
+    """The sampling that a model's makers advise, by its card or else its own files."""
+
+    answering: dict[str, Any]
+    thinking: dict[str, Any]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Recommended":
+        published = read_json(checkpoint.path / "generation_config.json", optional=True)
+        if published.get("do_sample") is False:
+            published["temperature"] = 0
+        sampling = {}
+        for name in SAMPLING_CHECKS.keys() & published:
+            with suppress(RequestError):  # Advice that is out of range is no reason not to load.
+                sampling[name] = CHECKS[name](name, published[name])
+        card = checkpoint.card
+        sampling |= card.sampling if card else {}
+        return cls(sampling, sampling | (card.thinking if card else {}))
+
+
+def _stops(name: str, value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or not all(isinstance(s, str) and s for s in stops):
+        raise RequestError(f"{name} should be a string or a list of strings, none of them empty.")
+    if len(stops) > MOST_STOPS or any(len(stop) > LONGEST_STOP for stop in stops):
+        raise RequestError(
+            f"{name} takes {MOST_STOPS} strings of {LONGEST_STOP} characters at most."
+        )
+    return tuple(stops)
+
+
+def _watchdog(name: str, value: Any) -> Watchdog:
+    if not isinstance(value, Watchdog):
+        raise RequestError(f"{name} should be a Watchdog, not {value!r}.")
+    return value
+
+
+def _unsupported(name: str, value: Any) -> None:
+    if value not in ("", [], ()):
+        raise RequestError(f"This version does not support {name}.")
+
+
+Check = Callable[[str, Any], Any]
+
+SAMPLING_CHECKS: dict[str, Check] = {
+    "temperature": partial(checks.number, low=0, high=100),
+    "top_p": partial(checks.number, low=0, high=1),
+    "top_k": partial(checks.whole, low=0),
+    "min_p": partial(checks.number, low=0, high=1),
+    "presence_penalty": partial(checks.number, low=-10_000, high=10_000),
+    "frequency_penalty": partial(checks.number, low=-10_000, high=10_000),
+    "repetition_penalty": partial(checks.number, low=0.001, high=10_000),
+}
+CHECKS: dict[str, Check] = SAMPLING_CHECKS | {
+    "max_tokens": partial(checks.whole, low=1),
+    "seed": checks.whole,
+    "stop": _stops,
+    "logprobs": partial(checks.whole, low=0),
+    "context": partial(checks.whole, low=2),
+    "watchdog": _watchdog,
+    "think": checks.flag,
+    "format": _unsupported,
+    "tools": _unsupported,
+    "tool_choice": _unsupported,
+}

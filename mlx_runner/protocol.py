@@ -1,0 +1,125 @@
+"""What the supervisor and its worker say to each other, over a private socket pair."""
+
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.options import Options
+from mlx_runner.results import Chunk, FinishReason, Incident, IncidentKind
+from mlx_runner.text.prompt import Prompt
+from mlx_runner.text.vocabulary import Vocabulary
+
+# To the worker: `Load`, then `Language`, then any number of `Generate` and `Cancel`.
+
+
+@dataclass(frozen=True)
+class Load:
+    checkpoint: Checkpoint
+    device: str
+    context: int
+    memory_limit: int | None
+
+
+@dataclass(frozen=True)
+class Language:
+    vocabulary: Vocabulary
+    end_tokens: frozenset[int]
+    closing_tokens: list[int]  # They end a thought.
+
+
+@dataclass(frozen=True)
+class Generate:
+    """All that a worker needs to start a reply, or to take it over from another."""
+
+    id: int
+    prompt: Prompt
+    options: Options
+    delivered: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Cancel:
+    id: int
+
+
+Command = Load | Language | Generate | Cancel
+
+# From the worker. Each comes from its work loop, so each is a sign of more than mere life.
+
+
+@dataclass(frozen=True)
+class Preparing:
+    """It is reading a tensor or compiling a kernel, for `device`."""
+
+    device: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    device: str
+    longest_sequence: int  # In tokens, within the memory limit.
+    memory_summary: str
+
+
+@dataclass(frozen=True)
+class Unloadable:
+    message: str
+
+
+@dataclass(frozen=True)
+class Stepping:
+    """A step begins. Going by the steps so far, it is healthy to take this long."""
+
+    allowance: float
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    id: int
+    done: int
+    total: int
+    cached: int
+
+
+@dataclass(frozen=True)
+class Decoded:
+    id: int
+    chunk: Chunk
+    logprobs: dict[int, float] | None = None
+    finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """The worker mended a fault by itself."""
+
+    id: int
+    incident: Incident
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The worker cannot go on. `id` is the request at fault, if that is known."""
+
+    kind: IncidentKind
+    what: str
+    id: int | None = None
+
+
+Event = Preparing | Ready | Unloadable | Stepping | Prefilled | Decoded | Recovered | Fault
+
+LENGTH_BYTES = 8
+
+
+def pack(message: Command | Event) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(payload).to_bytes(LENGTH_BYTES) + payload
+
+
+def unpack(received: bytearray) -> Iterator[Command | Event]:
+    """Take out the messages that have arrived whole."""
+    while len(received) >= (end := LENGTH_BYTES + int.from_bytes(received[:LENGTH_BYTES])):
+        message = pickle.loads(received[LENGTH_BYTES:end])
+        del received[:end]
+        yield message

@@ -1,0 +1,35 @@
+"""How long a step may take, going by how long steps have taken on this device."""
+
+import time
+from collections.abc import Iterable
+
+CONTEXT_PER_TOKEN = 2048  # To attend to this many tokens costs roughly what the weights do.
+MARGIN = 4  # On a step like one that was measured.
+MARGIN_WHEN_SCALED = 2  # Scaling up overestimates by itself, since tokens share each weight read.
+FASTEST_SLOWDOWN = 2  # One step that was suspended, or compiled a kernel, must not set the pace.
+
+
+class Pace:
+    def __init__(self, seconds_for_one_token: float) -> None:
+        # The latest (cost, seconds) for each power of two.
+        self._measured = {1: (1.0, seconds_for_one_token)}
+        self._current: tuple[float, float, float] | None = None
+
+    def begin(self, spans: Iterable[tuple[int, int]]) -> float:
+        """The seconds allowed for a step that has these (position, count) spans."""
+        cost = sum(count * (1 + position / CONTEXT_PER_TOKEN) for position, count in spans)
+        nearest = max(size for size in self._measured if size <= _size(cost))
+        known_cost, seconds = self._measured[nearest]
+        expected = seconds * max(1, cost / known_cost)
+        self._current = cost, expected, time.monotonic()
+        return max(MARGIN * seconds, MARGIN_WHEN_SCALED * expected)
+
+    def end(self) -> None:
+        if self._current:
+            (cost, expected, started), self._current = self._current, None
+            seconds = min(time.monotonic() - started, FASTEST_SLOWDOWN * expected)
+            self._measured[_size(cost)] = cost, seconds
+
+
+def _size(cost: float) -> int:
+    return int(cost).bit_length()

@@ -1,0 +1,76 @@
+"""One request in the caller's process. The supervisor writes it, and a `Stream` reads it."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from mlx_runner.protocol import Generate
+from mlx_runner.results import Chunk, FinishReason, Reply, Usage
+
+
+class Transcript:
+    def __init__(self, request: Generate) -> None:
+        self.request = request
+        self.chunks: list[Chunk] = []
+        self.tokens: list[int] = []
+        self.cached_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self.failure: str | None = None
+        self.submitted = time.monotonic()
+        # It is reentrant, as it must be: the garbage collector can cancel from anywhere.
+        self.changed = threading.Condition()
+        self.listeners: set[Callable[[], None]] = set()
+        self._logprobs: list[dict[int, float]] = []
+        self._first_token = self._last_token = self.submitted
+
+    @property
+    def has_ended(self) -> bool:
+        return self.finish_reason is not None or self.failure is not None
+
+    def continuation(self) -> Generate:
+        return replace(self.request, delivered=tuple(self.tokens))
+
+    def append(self, chunk: Chunk, logprobs: dict[int, float] | None = None) -> None:
+        with self.changed:
+            if self.has_ended:
+                return
+            if chunk.tokens:
+                self._last_token = time.monotonic()
+                if not self.tokens:
+                    self._first_token = self._last_token
+            self.chunks.append(chunk)
+            self.tokens += chunk.tokens
+            if logprobs is not None:
+                self._logprobs.append(logprobs)
+            self._notify()
+
+    def end(self, finish_reason: FinishReason | None = None, failure: str | None = None) -> None:
+        """Only the first call counts."""
+        with self.changed:
+            if not self.has_ended:
+                self.finish_reason, self.failure = finish_reason, failure
+                self._notify()
+
+    def reply(self) -> Reply:
+        with self.changed:
+            return Reply(
+                text="".join(chunk.text for chunk in self.chunks),
+                thinking="".join(chunk.thinking for chunk in self.chunks),
+                tokens=list(self.tokens),
+                logprobs=None if self.request.options.logprobs is None else list(self._logprobs),
+                finish_reason=self.finish_reason,
+                incidents=[chunk.incident for chunk in self.chunks if chunk.incident],
+                usage=Usage(
+                    prompt_tokens=len(self.request.prompt.tokens),
+                    cached_tokens=self.cached_tokens,
+                    generated_tokens=len(self.tokens),
+                    prompt_seconds=self._first_token - self.submitted,
+                    decode_seconds=self._last_token - self._first_token,
+                ),
+            )
+
+    def _notify(self) -> None:
+        self.changed.notify_all()
+        while self.listeners:
+            self.listeners.pop()()
