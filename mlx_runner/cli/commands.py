@@ -1,0 +1,77 @@
+"""The commands and their help. Each imports its work when it runs, so that help comes at once."""
+
+from typing import Any
+
+import click
+
+import mlx_runner
+from mlx_runner.checkpoints.catalog import default_model
+from mlx_runner.cli import flags
+from mlx_runner.cli.flags import Settings
+from mlx_runner.text.printable import printable
+
+INTERRUPTED = 130
+
+
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except mlx_runner.Error as error:
+            raise click.ClickException(printable(str(error))) from None
+        except KeyboardInterrupt:
+            context.exit(INTERRUPTED)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mlx-runner")
+def main() -> None:
+    """Run language models on Apple Silicon. Every request ends.
+
+    MODEL is a folder, a catalog name such as llama3.2:3b, or a Hugging Face id.
+    """
+
+
+@main.command()
+@click.argument("model", required=False)
+@flags.generating
+@flags.loading
+def chat(model: str | None, **given: Any) -> None:
+    """Chat in the terminal."""
+    from mlx_runner.cli.chat import chat
+
+    chat(model or default_model(), Settings.of(given))
+
+
+@main.command()
+@click.argument("model")
+@click.argument("prompt", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
+@click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
+@click.option("--logprobs", type=int, help="With --json: the likeliest tokens at each step.")
+@flags.generating
+@flags.loading
+def run(model: str, prompt: str | None, as_json: bool, raw: bool, **given: Any) -> None:
+    """Answer one prompt. Piped input is added after it.
+
+    Only the answer goes to stdout.
+    """
+    from mlx_runner.cli.run import run
+
+    run(model, prompt, Settings.of(given), as_json=as_json, raw=raw)
+
+
+@main.command()
+@click.argument("model", required=False)
+@click.option("--prompt-tokens", type=click.IntRange(1), default=512, show_default=True)
+@click.option("--max-tokens", type=click.IntRange(2), default=64, show_default=True)
+@click.option("--runs", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@flags.loading
+def bench(
+    model: str | None, prompt_tokens: int, max_tokens: int, runs: int, as_json: bool, **given: Any
+) -> None:
+    """Measure speed and memory on this machine."""
+    from mlx_runner.cli.bench import bench
+
+    bench(model or default_model(), Settings.of(given), prompt_tokens, max_tokens, runs, as_json)

@@ -1,0 +1,90 @@
+"""The flags that commands share. Each is an argument of `load` or an option, with dashes."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+import click
+
+import mlx_runner
+from mlx_runner.options import checked
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([kmg]i?)?b?", str(text).strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size. Give bytes, or a number with MB or GB.")
+    return int(float(match[1]) * UNITS[match[2] or ""])
+
+
+def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+loading = _all_of(
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "gpu", "cpu", "mlx-cpu"]),
+        help="Where to run. The default is gpu where there is Metal, else cpu.",
+    ),
+    click.option("--context", type=int, help="The most tokens of a prompt and its reply."),
+    click.option(
+        "--memory-limit", type=parse_size, metavar="SIZE", help="Bytes, or a size such as 8GB."
+    ),
+    click.option("--fallback/--no-fallback", default=None, help="May recovery move to the CPU?"),
+)
+
+generating = _all_of(
+    click.option("--system", help="A system message."),
+    click.option("--think/--no-think", default=None, help="Think before answering."),
+    click.option("--max-tokens", type=int, help="The longest reply, thinking included."),
+    click.option("--temperature", type=float, help="0 always takes the likeliest token."),
+    click.option("--top-p", type=float, help="Keep the likeliest tokens that make up this share."),
+    click.option("--top-k", type=int, help="Keep this many of the likeliest tokens. 0 keeps all."),
+    click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest."),
+    click.option("--presence-penalty", type=float, help="Against any token in the reply so far."),
+    click.option("--frequency-penalty", type=float, help="The same, for each time that it came."),
+    click.option("--repetition-penalty", type=float, help="The same, as a factor. 1 is off."),
+    click.option("--seed", type=int, help="Makes the reply repeatable."),
+    click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),
+    click.option("--stall-timeout", type=float, help="Seconds without progress. inf is off."),
+    click.option("--timeout", type=float, help="Seconds for a whole reply."),
+    click.option("--thinking-budget", type=float, help="Tokens of thinking. inf is off."),
+    click.option(
+        "--on-loop",
+        type=click.Choice(["recover", "stop", "ignore"]),
+        help="What to do when a reply repeats itself.",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The flags that were given, sorted by where they go."""
+
+    load: dict[str, Any]
+    options: dict[str, Any]
+    system: str | None
+
+    @classmethod
+    def of(cls, flags: dict[str, Any]) -> "Settings":
+        given = {name: value for name, value in flags.items() if value not in (None, ())}
+
+        def take(*names: str) -> dict[str, Any]:
+            return {name: given.pop(name) for name in names if name in given}
+
+        watchdog = mlx_runner.Watchdog(**take(*(f.name for f in fields(mlx_runner.Watchdog))))
+        load = take("device", "context", "memory_limit", "fallback") | {"watchdog": watchdog}
+        system = given.pop("system", None)
+        checked(given, chat=True)  # Now, and not after a long download.
+        return cls(load, given, system)

@@ -1,0 +1,77 @@
+"""`mlx-runner run`: one prompt, one answer."""
+
+import dataclasses
+import io
+import json
+import sys
+
+import click
+from rich.text import Text
+
+import mlx_runner
+from mlx_runner.cli import terminal
+from mlx_runner.cli.flags import Settings
+from mlx_runner.text.printable import printable
+
+
+def run(source: str, prompt: str | None, settings: Settings, *, as_json: bool, raw: bool) -> None:
+    text = "\n\n".join(part for part in (prompt, _piped_input()) if part)
+    if not text.strip():
+        raise click.UsageError("Give a prompt, as an argument or on standard input.")
+    if raw and settings.system:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    system = [{"role": "system", "content": settings.system}] if settings.system else []
+
+    with terminal.reporting() as reporter, mlx_runner.load(source, **settings.load) as model:
+        reporter.shows_incidents = False
+        if raw:
+            stream = model.complete(text, **settings.options)
+        else:
+            stream = model.chat([*system, {"role": "user", "content": text}], **settings.options)
+        try:
+            _show(stream, shows_answer=not as_json)
+            reply = stream.result()
+        except mlx_runner.GenerationError as error:
+            if as_json:
+                click.echo(json.dumps(dataclasses.asdict(error.reply) | {"error": str(error)}))
+            raise
+        if as_json:
+            click.echo(json.dumps(dataclasses.asdict(reply)))
+        elif reply.finish_reason in terminal.FINISH_NOTICES:
+            terminal.notice(terminal.FINISH_NOTICES[reply.finish_reason], "dim")
+
+
+def _piped_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        return ""
+    try:
+        return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise click.ClickException("The piped input is not UTF-8 text.") from None
+
+
+def _show(stream: mlx_runner.Stream, *, shows_answer: bool) -> None:
+    console = terminal.console
+    in_thought = in_line = False
+    try:
+        for chunk in stream:
+            if chunk.thinking and console.is_terminal and shows_answer:
+                console.print(Text(printable(chunk.thinking), "dim"), end="")
+                in_thought = True
+            if in_thought and (chunk.text or chunk.incident):
+                console.print("\n")
+                in_thought = False
+            if chunk.text and shows_answer:
+                click.echo(printable(chunk.text), nl=False)
+                in_line = not chunk.text.endswith("\n")
+            # A fault that ends the request is said once, as the command's error.
+            incident = chunk.incident
+            if incident and (incident.action != "aborted" or incident.kind == "loop"):
+                if in_line and console.is_terminal and sys.stdout.isatty():
+                    console.print()
+                terminal.notice(incident.message)
+    finally:
+        if in_thought:
+            console.print()
+        if in_line:
+            click.echo()
