@@ -31,6 +31,21 @@ class Tensor:
     def of(values: NDArray[Any]) -> "Tensor":
         return Tensor(Encoding("float32"), (np.ascontiguousarray(values, np.float32),))
 
+    @staticmethod
+    def encode(values: NDArray[np.float32], encoding: Encoding) -> "Tensor":
+        """Round to the encoding. Codes are spread evenly from each group's least to its largest."""
+        if not encoding.quantized:
+            return Tensor(encoding, (_narrow(values, encoding.dtype),))
+        groups = values.reshape(*values.shape[:-1], -1, encoding.group_size)
+        top = (1 << encoding.bits) - 1
+        biases = _narrow(groups.min(-1), encoding.dtype)
+        above = groups - _widen(biases)[..., None]
+        scales = _narrow(np.maximum(above.max(-1) / top, 1e-7), encoding.dtype)
+        codes = np.rint(above / _widen(scales)[..., None]).clip(0, top).astype(np.uint8)
+        return Tensor(
+            encoding, (pack_codes(codes.reshape(values.shape), encoding.bits), scales, biases)
+        )
+
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, last = self.arrays[0].shape
@@ -47,15 +62,33 @@ class Tensor:
     def to_float32(self) -> NDArray[np.float32]:
         """A decoded copy. It is meant for small tensors: matrices stay as they are stored."""
         if not self.encoding.quantized:
-            return self._widen(self.arrays[0])
+            return _widen(self.arrays[0])
         packed, scales, biases = self.arrays
         bits = np.unpackbits(packed.view(np.uint8), axis=-1, bitorder="little")
         bits = bits.reshape(*scales.shape, self.encoding.group_size, self.encoding.bits)
         codes = np.packbits(bits, axis=-1, bitorder="little")[..., 0]
-        weights = codes * self._widen(scales)[..., None] + self._widen(biases)[..., None]
+        weights = codes * _widen(scales)[..., None] + _widen(biases)[..., None]
         return np.asarray(weights, np.float32).reshape(self.shape)
 
-    def _widen(self, floats: NDArray[Any]) -> NDArray[np.float32]:
-        if self.encoding.dtype == "bfloat16":
-            return (floats.astype(np.uint32) << 16).view(np.float32)
-        return floats.astype(np.float32)
+
+def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
+    """Rows of codes as streams of bits, lowest first. Eight codes make `bits` whole bytes."""
+    eights = codes.reshape(*codes.shape[:-1], -1, 8)
+    words = np.zeros(eights.shape[:-1], np.uint64)
+    for index in range(8):
+        words |= eights[..., index].astype(np.uint64) << np.uint64(index * bits)
+    stream = np.ascontiguousarray(words[..., None].view(np.uint8)[..., :bits])
+    return stream.reshape(*codes.shape[:-1], -1).view(np.uint32)
+
+
+def _widen(floats: NDArray[Any]) -> NDArray[np.float32]:
+    if floats.dtype == np.uint16:
+        return (floats.astype(np.uint32) << 16).view(np.float32)
+    return floats.astype(np.float32)
+
+
+def _narrow(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    if dtype != "bfloat16":
+        return values.astype(dtype)
+    bits = values.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)  # Ties go to even.

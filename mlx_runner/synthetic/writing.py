@@ -1,0 +1,79 @@
+"""A whole model folder: random weights, a tokenizer of single bytes, and a ChatML template."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_runner.checkpoints.tensor import Encoding, Tensor
+from mlx_runner.checkpoints.writing import write_safetensors
+from mlx_runner.synthetic.shapes import tensor_shapes
+
+CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
+GROUP_SIZE = 64
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n"
+    "{% if enable_thinking is false %}{{ '\n</think>\n\n' }}{% endif %}{% endif %}"
+)
+
+Values = Callable[[str, tuple[int, ...]], NDArray[np.float32]]
+
+
+def write_random_model(
+    folder: Path,
+    config: dict[str, Any],
+    dtype: str = "bfloat16",
+    bits: int = 0,
+    *,
+    values: Values | None = None,
+    words: Sequence[str] = (),
+) -> Path:
+    """`values(name, shape)` replaces the random weights. Each of `words` becomes one token."""
+    folder.mkdir(parents=True, exist_ok=True)
+    values = values or _random_values(offset_norms=config["model_type"].startswith("qwen3_5"))
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, shape in tensor_shapes(config).items():
+            is_quantized = bits and len(shape) == 2
+            encoding = Encoding(dtype, bits, GROUP_SIZE) if is_quantized else Encoding(dtype)
+            yield name, Tensor.encode(values(name, shape), encoding)
+
+    write_safetensors(folder / "model.safetensors", tensors())
+    quantization = {"quantization": {"bits": bits, "group_size": GROUP_SIZE}} if bits else {}
+    (folder / "config.json").write_text(json.dumps(config | quantization, indent=2))
+    _write_tokenizer(folder, words)
+    return folder
+
+
+def _random_values(offset_norms: bool) -> Values:
+    random = np.random.default_rng(0)
+
+    def values(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        noise = (random.random(shape, np.float32) - np.float32(0.5)) * np.float32(12**0.5)
+        if "norm" in name:
+            is_offset = offset_norms and "linear_attn" not in name
+            return noise / 10 + (0 if is_offset else 1)
+        if name.endswith("A_log"):
+            return noise - 2  # Memories that fade over a few tokens, and some over many.
+        return noise * np.float32(shape[-1] ** -0.5)
+
+    return values
+
+
+def _write_tokenizer(folder: Path, words: Sequence[str]) -> None:
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({piece: token for token, piece in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL_TOKENS[:2])
+    tokenizer.add_tokens([*CONTROL_TOKENS[2:], *words])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
