@@ -106,6 +106,9 @@ def _environment() -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root])),
         "PYTHONSAFEPATH": "1",
         "OPENBLAS_NUM_THREADS": "1",  # Its threads would compete with the kernels' own.
+        # Else glibc returns a layer's activations to the system, and pages them in for the next.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
     }
 
 

@@ -1,7 +1,6 @@
 """Stored weights as vectors of float32, decoded in registers on their way to a product."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from mlx_runner.checkpoints.tensor import Encoding
 from mlx_runner.kernels.cpu.language import (
@@ -11,6 +10,7 @@ from mlx_runner.kernels.cpu.language import (
     LANES,
     SHORT,
     WORD,
+    Floats,
     Ints,
     Pointer,
     Value,
@@ -18,6 +18,7 @@ from mlx_runner.kernels.cpu.language import (
     integer,
     loop,
     padded,
+    vectors,
 )
 
 CACHE_LINE = 64
@@ -34,16 +35,16 @@ class Row:
         self.nbytes = width * self.bits // 8
         self.weights = Pointer.at(addresses[0]) + index * self.nbytes
         if encoding.quantized:
-            start = index * (width // encoding.group_size * self.itemsize)
-            self.scales, self.biases = (Pointer.at(addresses[i]) + start for i in (1, 2))
+            groups = width // encoding.group_size
+            starts = [Pointer.at(addresses[i]) + index * (groups * self.itemsize) for i in (1, 2)]
+            self.scales, self.biases = (self._widen_all(start, groups) for start in starts)
 
     def decode(self, column: Value, count: int) -> Iterator[tuple[Value, int, Value]]:
         """(column, lanes, vector) for a span that `spans` gave."""
         stored = self.weights + column * self.bits // 8
         if self.encoding.quantized:
-            group = column // self.encoding.group_size * self.itemsize
-            scale = self._widen((self.scales + group).read(self.element))
-            bias = self._widen((self.biases + group).read(self.element))
+            group = column // self.encoding.group_size
+            scale, bias = self.scales[group], self.biases[group]
         for offset in range(0, count, LANES):
             lanes = min(LANES, count - offset)
             here = stored + offset * self.bits // 8
@@ -53,11 +54,19 @@ class Row:
                 vector = self._widen(padded(here.read(self.element, lanes)))
             yield column + offset, lanes, vector
 
-    def prefetch(self, column: Value, count: int, rows_ahead: int) -> None:
-        """Ask for the same span of a later row. The processor's own guess stops at each page."""
-        ahead = self.weights + column * self.bits // 8 + rows_ahead * self.nbytes
+    def prefetch(self, column: Value, count: int, distance: int) -> None:
+        """Ask for the bytes that lie ahead of a span. The processor's own guess stops at pages."""
+        ahead = self.weights + column * self.bits // 8 + distance
         for offset in range(0, count * self.bits // 8, CACHE_LINE):
             (ahead + offset).prefetch()
+
+    def _widen_all(self, stored: Pointer, count: int) -> Floats:
+        floats = Floats.on_stack(count + LANES)
+        (stored + 2 * CACHE_LINE).prefetch()
+        for offset, lanes in vectors(count):
+            vector = (stored + offset * self.itemsize).read(self.element, lanes)
+            floats.store(offset, self._widen(padded(vector)))
+        return floats
 
     def _widen(self, stored: Value) -> Value:
         if self.element is SHORT:  # bfloat16 is the upper half of a float32.
@@ -65,7 +74,7 @@ class Row:
         return stored.convert("fpext", FLOAT)
 
 
-def spans(encoding: Encoding, count: int, start: Any = 0) -> Iterator[tuple[Value, int]]:
+def spans(encoding: Encoding, count: int, start: Value | int = 0) -> Iterator[tuple[Value, int]]:
     """(column, count) of the pieces that a row is decoded in: whole ones, then the rest."""
     span = encoding.group_size or 2 * LANES
     whole = count - count % span

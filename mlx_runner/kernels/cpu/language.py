@@ -152,8 +152,8 @@ class Pointer:
         return Value(emit().load(self.address, typ=kind, align=1))
 
     def prefetch(self) -> None:
-        for_reading, into_second_level, data = (ir.Constant(WORD, flag) for flag in (0, 2, 1))
-        call("llvm.prefetch.p0", VOID, self.address, for_reading, into_second_level, data)
+        for_reading, into_first_level, data = (ir.Constant(WORD, flag) for flag in (0, 3, 1))
+        call("llvm.prefetch.p0", VOID, self.address, for_reading, into_first_level, data)
 
 
 class Ints(Pointer):

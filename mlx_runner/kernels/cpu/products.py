@@ -28,6 +28,7 @@ BLOCK_ROWS = 48
 MATRIX, FIRST_TOKEN, TOKEN_COUNT, JOB_FIELDS = 0, 1, 2, 3
 
 MOST_DOT_TOKENS = 4 if HOST.wide_registers else 2
+PREFETCH_BYTES = 768
 MOST_TILED_TOKENS = 256
 PANEL_COLUMNS = 512  # A decoded panel, a tile and the sums stay in the second-level cache.
 PANEL_STRIDE = PANEL_COLUMNS + LANES  # Rows a power of two apart would evict each other.
@@ -52,18 +53,20 @@ def dot_products(
     block = blocks + (job[MATRIX] * blocks_per_matrix + task % blocks_per_matrix) * BLOCK_FIELDS
     row_count, end = block[ROW_COUNT], job[FIRST_TOKEN] + job[TOKEN_COUNT]
     out += block[FIRST_OUTPUT]
-    height = 4 if HOST.wide_registers else 4 // together
+    height = (8 if together == 1 else 4) if HOST.wide_registers else 4 // together
 
-    for top in loop(row_count, step=height):
-        # Past an edge the last row or token is simply computed again.
-        indices = [minimum(top + i, row_count - 1) for i in range(height)]
+    # Memory delivers most to a few readers that each go straight on, so the rows that are read
+    # together lie far apart. Past an edge, the last row or token is simply computed again.
+    apart = (row_count + height - 1) // height
+    for top in loop(apart):
+        indices = [minimum(top + i * apart, row_count - 1) for i in range(height)]
         rows = [Row(block, index, encoding, width) for index in indices]
         for first in loop(end, start=job[FIRST_TOKEN], step=together):
             tokens = [minimum(first + i, end - 1) for i in range(together)]
             sums = zeros(height, together)
             for start, count in spans(encoding, width):
                 for row, row_sums in zip(rows, sums, strict=True):
-                    row.prefetch(start, count, rows_ahead=height)
+                    row.prefetch(start, count, PREFETCH_BYTES)
                     for column, lanes, weights in row.decode(start, count):
                         for token, running in zip(tokens, row_sums, strict=True):
                             running.value += weights * x.load(token * width + column, lanes)
@@ -125,7 +128,7 @@ def tiled_products(
         for index in loop(BLOCK_ROWS):
             row = Row(block, minimum(index, row_count - 1), encoding, width)
             for start, count in spans(encoding, columns, left):
-                row.prefetch(start, count, rows_ahead=4)
+                row.prefetch(start, count, 4 * row.nbytes)
                 for column, _, weights in row.decode(start, count):
                     panel.store(index * PANEL_STRIDE + column - left, weights)
         for first in loop(tokens, step=TILE_TOKENS):
