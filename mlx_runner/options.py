@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any, TypedDict
 
 from mlx_runner import checks
-from mlx_runner.checkpoints.config import read_json
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.errors import RequestError
 from mlx_runner.watchdog.settings import Watchdog
@@ -82,7 +81,7 @@ class Recommended:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "Recommended":
-        published = read_json(checkpoint.path / "generation_config.json", optional=True)
+        published = dict(checkpoint.generation)
         if published.get("do_sample") is False:
             published["temperature"] = 0
         sampling = {}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mlx_runner.checkpoints.catalog import Card
 from mlx_runner.checkpoints.config import Config, read_json
@@ -15,11 +16,14 @@ TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 class Checkpoint:
     path: Path
     config: Config
+    generation: dict[str, Any]  # The makers' advice on sampling, and on where to stop.
     card: Card | None = None
 
     @classmethod
     def open(cls, folder: Path, card: Card | None = None) -> "Checkpoint":
-        return cls(folder.absolute(), Config.read(folder / "config.json"), card)
+        config = Config.read(folder / "config.json")
+        generation = read_json(folder / "generation_config.json", optional=True)
+        return cls(folder.absolute(), config, generation, card)
 
 
 def weight_files(folder: Path) -> list[Path]:

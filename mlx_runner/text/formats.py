@@ -2,18 +2,18 @@
 
 import base64
 import json
-from pathlib import Path
 from typing import Any
 
 from mlx_runner.checkpoints.config import read_json, read_text
-from mlx_runner.checkpoints.folder import TOKENIZERS, tokenizer_file
+from mlx_runner.checkpoints.folder import TOKENIZERS, Checkpoint, tokenizer_file
 from mlx_runner.errors import LoadError
 from mlx_runner.text.settings import TextSettings
 from mlx_runner.text.tokenizer import BREAK, Tokenizer
 from mlx_runner.text.vocabulary import Vocabulary
 
 
-def read_tokenizer(folder: Path, settings: TextSettings) -> Tokenizer:
+def read_tokenizer(checkpoint: Checkpoint, settings: TextSettings) -> Tokenizer:
+    folder = checkpoint.path
     path = tokenizer_file(folder)
     if path is None:
         raise LoadError(f"{folder} has no tokenizer: none of {', '.join(TOKENIZERS)}.")

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from mlx_runner.checkpoints.config import read_json
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.errors import ContextError, RequestError
 from mlx_runner.text.formats import read_tokenizer
@@ -14,17 +13,14 @@ from mlx_runner.text.settings import TextSettings
 from mlx_runner.text.streaming import THINK_END, THINK_START, Thinking
 from mlx_runner.text.template import ChatTemplate
 
-# Checkpoints often leave their template's end of turn out of the tokens that they stop on.
-TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
-
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        settings = TextSettings.read(checkpoint.path)
-        self.tokenizer = read_tokenizer(checkpoint.path, settings)
+        settings = TextSettings.read(checkpoint)
+        self.tokenizer = read_tokenizer(checkpoint, settings)
         self.template = ChatTemplate(settings.template, settings.named)
         self.can_think = any(word in settings.template for word in (THINK_START, "enable_thinking"))
-        self.end_tokens = self._end_tokens(checkpoint, settings)
+        self.end_tokens = settings.end_tokens(self.tokenizer.controls)
         self.closing_tokens = self.tokenizer.encode(f"\n{THINK_END}\n\n")
         self._vocab_size = checkpoint.config.size("vocab_size")
 
@@ -87,18 +83,6 @@ class Prompter:
                     f"The token id {token} is outside the vocabulary (0 to {self._vocab_size - 1})."
                 )
         return tokens
-
-    def _end_tokens(self, checkpoint: Checkpoint, settings: TextSettings) -> frozenset[int]:
-        sources = [
-            checkpoint.config.settings,
-            read_json(checkpoint.path / "config.json"),
-            read_json(checkpoint.path / "generation_config.json", optional=True),
-        ]
-        entries = [source.get("eos_token_id") for source in sources]
-        ids = [token for e in entries for token in (e if isinstance(e, list) else [e])]
-        names = settings.end_names | {name for name in TURN_ENDS if name in settings.template}
-        ids += [self.tokenizer.controls.get(name) for name in names]
-        return frozenset(token for token in ids if isinstance(token, int))
 
 
 def _with_thought_apart(message: dict[str, Any]) -> dict[str, Any]:

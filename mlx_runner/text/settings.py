@@ -5,6 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mlx_runner.checkpoints.config import read_json, read_text
+from mlx_runner.checkpoints.folder import Checkpoint
+
+# Checkpoints often leave their template's end of turn out of the tokens that they stop on.
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
 
 
 @dataclass(frozen=True)
@@ -13,14 +17,25 @@ class TextSettings:
     template: str
     named: dict[str, str]  # Such as "bos_token" -> "<s>".
     end_names: set[str]
+    end_ids: set[int]
 
     @classmethod
-    def read(cls, folder: Path) -> "TextSettings":
+    def read(cls, checkpoint: Checkpoint) -> "TextSettings":
+        folder = checkpoint.path
         options = read_json(folder / "tokenizer_config.json", optional=True)
         older = read_json(folder / "special_tokens_map.json", optional=True)
         named = _named(older) | _named(options)
         ends = {_named(source).get("eos_token", "") for source in (older, options)}
-        return cls(options, _template(folder, options), named, ends)
+        sources = read_json(folder / "config.json"), checkpoint.config, checkpoint.generation
+        entries = [source.get("eos_token_id") for source in sources]
+        ids = [token for e in entries for token in (e if isinstance(e, list) else [e])]
+        end_ids = {token for token in ids if isinstance(token, int)}
+        return cls(options, _template(folder, options), named, ends, end_ids)
+
+    def end_tokens(self, controls: dict[str, int]) -> frozenset[int]:
+        """Every end token that the checkpoint names anywhere."""
+        names = self.end_names | {name for name in TURN_ENDS if name in self.template}
+        return frozenset(self.end_ids | {controls[name] for name in names if name in controls})
 
     def added_tokens(self) -> list[dict[str, Any]]:
         """The entries as tokenizer.json would list them."""

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from tests.scripted import ENDLESS_THINKER, scripted_model
+from tests.support import DEVICES
+
+# Otherwise Metal may multiply float32 at reduced precision, and devices cannot be compared.
+os.environ["MLX_ENABLE_TF32"] = "0"
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def thinker(tmp_path_factory):
+    """The folder of a Qwen3.5 that thinks forever."""
+    return scripted_model(tmp_path_factory.mktemp("thinker"), ENDLESS_THINKER, context=65_536)
