@@ -1,0 +1,224 @@
+"""The slash commands. Each takes the session, and the rest of its line."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.table import Table
+from rich.text import Text
+
+from mlx_runner.cli import terminal
+from mlx_runner.cli.chat import options, saved
+from mlx_runner.cli.chat.conversation import Conversation, Turn, text_of
+from mlx_runner.cli.chat.errors import ChatError, suggestion
+from mlx_runner.cli.chat.session import Session
+from mlx_runner.cli.chat.status import describe
+from mlx_runner.text.printable import printable
+
+Action = Callable[[Session, str], None]
+
+COMMAND_LINE = re.compile(r"(/[a-z]+|/\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
+ALIASES = {"/?": "/help", "/bye": "/exit", "/quit": "/exit"}
+THINK_WORDS = {"on": True, "off": False, options.UNSET: None}
+KEYS = {
+    "Alt-Enter": 'Start a new line. So does Enter after \\, or between """ and """.',
+    "Up, Ctrl-R": "Recall or search what you typed before.",
+    "Ctrl-C": "Stop the reply, or discard what you have typed.",
+    "Ctrl-D": "Leave.",
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    action: Action
+    arguments: str
+    summary: str
+
+
+COMMANDS: dict[str, Command] = {}
+
+
+def carry_out(session: Session, entry: str) -> None:
+    """Run a command, or send a message."""
+    match = COMMAND_LINE.fullmatch(entry.rstrip())
+    if not match:
+        return session.ask(entry)
+    word, argument = match[1], match[2] or ""
+    name = ALIASES.get(word.lower(), word.lower())
+    if name in COMMANDS:
+        if argument and not COMMANDS[name].arguments:
+            raise ChatError(f"{name} takes nothing after it.")
+        return COMMANDS[name].action(session, argument)
+    if os.path.lexists(word):  # As in "/tmp is full".
+        return session.ask(entry)
+    hint = suggestion(name, COMMANDS, "/help lists them.")
+    raise ChatError(f"Unknown command {word}. {hint} To send it as it is, put a space first.")
+
+
+def command(name: str, arguments: str, summary: str) -> Callable[[Action], Action]:
+    def register(action: Action) -> Action:
+        COMMANDS[name] = Command(action, arguments, summary)
+        return action
+
+    return register
+
+
+@command("/help", "", "Show the commands and keys.")
+def show_help(session: Session, _: str) -> None:
+    _tabulate({f"{name} {c.arguments}": c.summary for name, c in COMMANDS.items()} | KEYS)
+
+
+@command("/clear", "", "Start again, with the same system message and options.")
+def clear(session: Session, _: str) -> None:
+    session.conversation, session.file = Conversation(session.conversation.system), None
+    _say("Cleared the chat.")
+
+
+@command("/system", "[TEXT|off]", "Show, set or remove the system message.")
+def system(session: Session, text: str) -> None:
+    if text:
+        session.conversation = session.conversation.with_system(None if text == "off" else text)
+    message = session.conversation.system
+    _say(f"System message: {text_of(message)}" if message else "There is no system message.")
+
+
+@command("/set", "[NAME [VALUE|default]]", "Show, set or unset an option.")
+def set_option(session: Session, argument: str) -> None:
+    if not argument:
+        return _tabulate({name: session.options.describe(name) for name in options.NAMES})
+    word, *value = re.split(r"\s*=\s*|\s+", argument, maxsplit=1)
+    name = options.parse_name(word)
+    if value:
+        session.options.set(name, options.parse_value(name, value[0]))
+    return _say(f"{name} is {session.options.describe(name)}.")
+
+
+@command("/think", "[on|off|default]", "Show or set whether the model thinks first.")
+def think(session: Session, word: str) -> None:
+    if word and word not in THINK_WORDS:
+        raise ChatError(f"/think takes on, off or default, not {word!r}.")
+    if "thinking" not in session.model.capabilities:
+        raise ChatError("This model cannot think.")
+    if word:
+        session.options.set("think", THINK_WORDS[word])
+    states = {True: "on", False: "off", None: "the model's default"}
+    _say(f"Thinking is {states[session.options.get('think')]}.")
+
+
+@command("/retry", "", "Answer the last message again.")
+def retry(session: Session, _: str) -> None:
+    turns = session.conversation.turns
+    if not turns or turns[-1][0]["role"] != "user":
+        raise ChatError("There is no message to answer again.")
+    session.retries += 1
+    seed = session.options.get("seed")
+    if session.options.get("temperature") == 0:
+        _say("At temperature 0, expect the same reply. /set temperature 0.7 varies it.")
+    elif seed is not None:
+        seed += session.retries
+        _say(f"Using seed {seed} for this reply, so that it can differ.")
+    session.answer(session.conversation.reopened(), seed=seed)
+
+
+@command("/undo", "", "Take back the last message and its reply.")
+def undo(session: Session, _: str) -> None:
+    if not session.conversation.turns:
+        raise ChatError("There is nothing to undo.")
+    question = session.conversation.turns[-1][0]
+    session.conversation = session.conversation.without_last_turn()
+    _say(f"Took back: {_gist(text_of(question))}")
+
+
+@command("/model", "[MODEL]", "Show the model, or go on with another.")
+def model(session: Session, source: str) -> None:
+    if source:
+        session.switch_model(_unquoted(source))
+    _say(f"The model is {session.source}, on {session.model.device}.")
+
+
+@command("/save", "[--force] [FILE]", "Write the whole chat to a JSON file.")
+def save(session: Session, argument: str) -> None:
+    name, forces = re.subn(r"^--force(\s+|$)|\s+--force$", "", argument)
+    path, messages = _path(name, session), session.conversation.messages
+    session.file = saved.save(path, messages, own=session.file, force=bool(forces))
+    _say(f"Saved {_count_turns(session)} to {name or path}.")
+
+
+@command("/load", "FILE", "Go on with a saved chat, in place of this one.")
+def load(session: Session, name: str) -> None:
+    if not name:
+        raise ChatError("Name a file: /load chat.json")
+    messages, session.file = saved.load(_path(name, session))
+    session.conversation = Conversation.of(messages)
+    _say(f"Loaded {_count_turns(session)} from {name}.")
+    if session.is_live and session.conversation.turns:
+        _recap(session, session.conversation.turns[-1])
+
+
+@command("/stats", "", "Show the context in use, and what the last reply cost.")
+def stats(session: Session, _: str) -> None:
+    status, dropped = session.status(), session.conversation.dropped
+    figures = {
+        "Model": f"{status.source} on {status.device}",
+        "Context": f"{status.used:,} of {status.context:,} tokens",
+        "Chat": _count_turns(session) + (f", {dropped} no longer sent" if dropped else ""),
+        "Incidents": str(session.incidents),
+    }
+    _tabulate(figures | (describe(session.last_usage) if session.last_usage else {}))
+
+
+@command("/exit", "", "Leave.")
+def leave(session: Session, _: str) -> None:
+    raise EOFError
+
+
+def _say(message: str) -> None:
+    terminal.notice(message, "dim")
+
+
+def _tabulate(rows: dict[str, str]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", overflow="fold")
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(Text(name), Text(printable(value)))
+    terminal.console.print(table, soft_wrap=False)
+
+
+def _recap(session: Session, turn: Turn) -> None:
+    with closing(session.open_view()) as view:
+        for message in turn:
+            if message["role"] == "assistant":
+                view.write(text_of(message))
+            else:
+                view.notice(f"> {_gist(text_of(message))}", "bold")
+            view.end_passage()
+
+
+def _gist(text: str) -> str:
+    line = Text(printable(" ".join(text.split())))
+    line.truncate(60, overflow="ellipsis")
+    return line.plain
+
+
+def _count_turns(session: Session) -> str:
+    count = len(session.conversation.turns)
+    return "1 turn" if count == 1 else f"{count} turns"
+
+
+def _path(name: str, session: Session) -> Path:
+    if name:
+        return Path(_unquoted(name))
+    if not session.file:
+        raise ChatError("Name a file: /save chat.json")
+    return session.file.path
+
+
+def _unquoted(name: str) -> str:
+    """A file that is dragged to a terminal arrives in quotes, or with its spaces escaped."""
+    is_quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "'\""
+    name = name[1:-1] if is_quoted else name.replace("\\ ", " ")
+    return os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)

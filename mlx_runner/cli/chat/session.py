@@ -1,0 +1,120 @@
+"""A chat's state, and the taking of a turn."""
+
+from contextlib import suppress
+from typing import Any
+
+import mlx_runner
+from mlx_runner.cli import terminal
+from mlx_runner.cli.chat.conversation import Conversation, Message
+from mlx_runner.cli.chat.options import Options
+from mlx_runner.cli.chat.playback import Playback, outcome
+from mlx_runner.cli.chat.saved import ChatFile
+from mlx_runner.cli.chat.status import Status, speed
+from mlx_runner.cli.chat.views import LiveView, PlainView, View
+from mlx_runner.cli.flags import Settings
+from mlx_runner.results import Usage
+
+REPLY_SHARE = 0.25  # Of the context is kept free for the reply, unless max_tokens is less.
+
+
+class Session:
+    def __init__(
+        self, source: str, settings: Settings, reporter: terminal.Reporter, *, is_live: bool
+    ) -> None:
+        self._settings = settings
+        self._reporter = reporter
+        self.is_live = is_live
+        self.conversation = Conversation().with_system(settings.system)
+        self.options = Options(settings.options, settings.load["watchdog"])
+        self.file: ChatFile | None = None
+        self.last_usage: Usage | None = None
+        self.incidents = 0
+        self.retries = 0  # Of the last turn.
+        self.source, self.model = source, self._load(source)
+        self._adapt_to_model()
+
+    def close(self) -> None:
+        self.model.close()
+
+    def open_view(self) -> View:
+        return LiveView(self._reporter) if self.is_live else PlainView(self._reporter)
+
+    def status(self) -> Status:
+        used, usage = 0, self.last_usage or Usage()
+        with suppress(mlx_runner.RequestError):  # A template may refuse a chat with no question.
+            used = self._count_tokens(self.conversation.sent)
+        rate = speed(usage.generated_tokens, usage.decode_seconds)
+        return Status(self.source, self.model.device, used, self.model.context, rate)
+
+    def ask(self, text: str) -> None:
+        self.retries = 0
+        self.answer(self.conversation.asking({"role": "user", "content": text}))
+
+    def answer(self, asked: Conversation, **overrides: Any) -> None:
+        """Reply to the last turn of `asked`, which becomes the chat unless it is refused."""
+        asked, stream = self._submit(asked, self.options.for_request() | overrides)
+        try:
+            self._play(asked, stream)
+        finally:
+            stream.close()
+            self._keep(asked, outcome(stream)[0])
+
+    def switch_model(self, source: str) -> None:
+        """The old model is closed last, so that it is still there if the new one fails."""
+        old, self.model, self.source = self.model, self._load(source), source
+        self.conversation, self.last_usage = self.conversation.dropping(0), None
+        old.close()
+        self._adapt_to_model()
+
+    def _load(self, source: str) -> mlx_runner.Model:
+        self._reporter.shows_incidents = True  # There is no stream to bring them.
+        try:
+            if terminal.console.is_terminal:
+                terminal.notice(f"Loading {source}…", "dim")
+            return mlx_runner.load(source, **self._settings.load)
+        finally:
+            self._reporter.shows_incidents = False
+
+    def _adapt_to_model(self) -> None:
+        if self.options.get("think") and "thinking" not in self.model.capabilities:
+            self.options.set("think", None)
+            terminal.notice("This model cannot think, so it will answer at once.")
+
+    def _count_tokens(self, messages: list[Message]) -> int:
+        return self.model.count_tokens(messages, think=self.options.get("think"))
+
+    def _submit(
+        self, asked: Conversation, options: dict[str, Any]
+    ) -> tuple[Conversation, mlx_runner.Stream]:
+        context = self.model.context
+        reply_room = min(int(context * REPLY_SHARE), options.get("max_tokens", context))
+        asked = asked.fitted(context - reply_room, self._count_tokens)
+        while True:
+            try:
+                return asked, self.model.chat(asked.sent, **options)
+            except mlx_runner.ContextError:  # Memory may hold less than the context does.
+                if (turns_sent := len(asked.turns) - asked.dropped) == 1:
+                    raise
+                asked = asked.dropping(asked.dropped + turns_sent // 2)
+
+    def _play(self, asked: Conversation, stream: mlx_runner.Stream) -> None:
+        prompt_tokens, model = self._count_tokens(asked.sent), self.model
+        view = self.open_view()
+        if asked.dropped > self.conversation.dropped:
+            view.notice(_say_dropped(asked.dropped))
+            view.end_passage()
+        Playback(
+            stream, view, lambda: Status(self.source, model.device, prompt_tokens, model.context)
+        ).play()
+
+    def _keep(self, asked: Conversation, reply: mlx_runner.Reply) -> None:
+        self.last_usage = reply.usage
+        self.incidents += len(reply.incidents)
+        is_retry = len(asked.turns) == len(self.conversation.turns)
+        if reply.text or not is_retry:  # An old answer is better than none.
+            self.conversation = asked.answered(reply.text)  # Verbatim, for the prefix cache.
+
+
+def _say_dropped(turns: int) -> str:
+    oldest = "turn is" if turns == 1 else f"{turns} turns are"
+    return f"The context is full, so the oldest {oldest} no longer sent. /save keeps them all."
