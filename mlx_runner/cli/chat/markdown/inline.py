@@ -1,5 +1,6 @@
 """The styles within a line. Where a mark may be part of the text, it stays."""
 
+import re
 from collections.abc import Iterator
 
 from markdown_it import MarkdownIt
@@ -10,6 +11,7 @@ from mlx_runner.text.printable import printable
 
 EMPHASES = {"em": "italic", "strong": "bold", "s": "strike"}
 ESCAPABLE = "*_`|#~"  # Other backslashes are likelier to be LaTeX, or a Windows path.
+OPERAND_END = re.compile(r"[A-Za-z0-9)\]]")
 CUTS_TO_TRY = 12
 
 
@@ -67,7 +69,7 @@ def _append(text: Text, tokens: Iterator[Token]) -> None:
 
 def _append_emphasis(text: Text, opening: Token, tokens: Iterator[Token]) -> None:
     start, before = len(text), text.plain[-1:]
-    is_literal = opening.markup == "__" or (before.isascii() and before.isalnum())
+    is_literal = opening.markup == "__" or bool(OPERAND_END.fullmatch(before))
     mark = opening.markup if is_literal else ""  # As in __init__ and 2*3*4.
     text.append(mark)
     _append(text, tokens)
