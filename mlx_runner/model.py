@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from mlx_runner import options as options_
 from mlx_runner.errors import ContextError, RequestError
-from mlx_runner.options import ChatOptions, CompleteOptions, Options, Recommended
+from mlx_runner.options import ChatOptions, CompleteOptions, Options, Recommended, ToolDefinitions
 from mlx_runner.protocol import Generate
 from mlx_runner.stream import Stream
 from mlx_runner.text.messages import Messages
 from mlx_runner.text.prompt import Prompt
+from mlx_runner.text.rules import grammar_for, toolbox_for
 from mlx_runner.text.streaming import Thinking
+from mlx_runner.text.tools import ToolChoice
 from mlx_runner.watchdog.guard import ANSWER_ROOM
 from mlx_runner.watchdog.settings import Watchdog
 from mlx_runner.watchdog.supervisor import Supervisor
@@ -54,7 +56,7 @@ class Model:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return frozenset({"thinking"} if self._prompter.can_think else ())
+        return self._prompter.template.capabilities
 
     @property
     def device(self) -> str:
@@ -65,13 +67,17 @@ class Model:
         """Answer a string, or a conversation of OpenAI-style messages."""
         given = options_.checked(options, chat=True)
         context = self._context_for(given)
-        prompt = self._prompter.chat(messages, given.pop("think", None), context)
+        schema, choice = given.pop("format", None), given.pop("tool_choice", ToolChoice())
+        toolbox = toolbox_for(given.pop("tools", None), choice, self._prompter.calls, schema)
+        given |= {"toolbox": toolbox, "grammar": grammar_for(schema, toolbox, choice)}
+        prompt = self._prompter.chat(messages, given.pop("think", None), context, toolbox)
         return self._submit(prompt, context, given)
 
     def complete(self, prompt: str | Iterable[int], **options: Unpack[CompleteOptions]) -> Stream:
         """Continue a text or a list of token ids, with no template."""
         given = options_.checked(options, chat=False)
         context = self._context_for(given)
+        given["grammar"] = grammar_for(given.pop("format", None), None, ToolChoice())
         return self._submit(self._prompter.raw(prompt, context), context, given)
 
     def tokenize(self, text: str) -> list[int]:
@@ -82,11 +88,12 @@ class Model:
         return self._prompter.tokenizer.vocabulary.decode(self._prompter.checked(ids))
 
     def count_tokens(
-        self, messages: Messages, *, think: bool | None = None, tools: None = None
+        self, messages: Messages, *, think: bool | None = None, tools: ToolDefinitions | None = None
     ) -> int:
         """The length of the prompt that `chat` would make."""
-        options_.checked({"think": think, "tools": tools}, chat=True)
-        return len(self._prompter.chat(messages, think).tokens)
+        given = options_.checked({"think": think, "tools": tools}, chat=True)
+        toolbox = toolbox_for(given.get("tools"), ToolChoice(), self._prompter.calls, None)
+        return len(self._prompter.chat(messages, think, toolbox=toolbox).tokens)
 
     def close(self) -> None:
         """Cancel what is running, and stop the worker."""

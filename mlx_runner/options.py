@@ -6,14 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from mlx_runner import checks
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.errors import RequestError
+from mlx_runner.text.calls.toolbox import Toolbox
+from mlx_runner.text.grammar import check_grammars, checked_rule, grammar_of
+from mlx_runner.text.schema import Schema, checked_format
+from mlx_runner.text.tools import checked_choice, checked_tools
 from mlx_runner.watchdog.settings import Watchdog
 
 MOST_STOPS, LONGEST_STOP = 256, 4096
+
+ToolDefinitions = Sequence[Mapping[str, Any]]
 
 
 class CompleteOptions(TypedDict, total=False):
@@ -28,15 +34,15 @@ class CompleteOptions(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     logprobs: int | None
-    format: None
+    format: Literal["", "json"] | Mapping[str, Any] | type | None
     context: int | None
     watchdog: Watchdog | None
 
 
 class ChatOptions(CompleteOptions, total=False):
     think: bool | None
-    tools: None
-    tool_choice: None
+    tools: ToolDefinitions | None
+    tool_choice: Literal["none", "auto", "required"] | Mapping[str, Any] | None
 
 
 class UnknownOptionError(RequestError, TypeError):
@@ -59,6 +65,8 @@ class Options:
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
     watchdog: Watchdog = field(default_factory=Watchdog)
+    grammar: str | None = None
+    toolbox: Toolbox | None = None
 
 
 def checked(given: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
@@ -110,9 +118,10 @@ def _watchdog(name: str, value: Any) -> Watchdog:
     return value
 
 
-def _unsupported(name: str, value: Any) -> None:
-    if value not in ("", [], ()):
-        raise RequestError(f"This version does not support {name}.")
+def _format(name: str, value: Any) -> Schema | None:
+    if (schema := checked_format(name, value)) is not None:
+        check_grammars({name: grammar_of([checked_rule(name, schema)])})
+    return schema
 
 
 Check = Callable[[str, Any], Any]
@@ -134,7 +143,7 @@ CHECKS: dict[str, Check] = SAMPLING_CHECKS | {
     "context": partial(checks.whole, low=2),
     "watchdog": _watchdog,
     "think": checks.flag,
-    "format": _unsupported,
-    "tools": _unsupported,
-    "tool_choice": _unsupported,
+    "format": _format,
+    "tools": checked_tools,
+    "tool_choice": checked_choice,
 }

@@ -21,7 +21,7 @@ class Load:
     memory_limit: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Language:
     vocabulary: Vocabulary
     end_tokens: frozenset[int]
@@ -50,9 +50,9 @@ Command = Load | Language | Generate | Cancel
 
 @dataclass(frozen=True)
 class Preparing:
-    """It is reading a tensor or compiling a kernel, for `device`."""
+    """It is reading a tensor, or compiling a kernel or a grammar."""
 
-    device: str
+    device: str = "auto"  # While it loads, the device that it has chosen.
 
 
 @dataclass(frozen=True)

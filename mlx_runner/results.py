@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "loop", "timeout", "cancelled"]
-IncidentKind = Literal["loop", "thinking_budget", "stall", "crash", "numeric", "memory"]
+IncidentKind = Literal["loop", "thinking_budget", "stall", "crash", "numeric", "memory", "grammar"]
 IncidentAction = Literal["steered", "closed_thinking", "restarted", "fell_back", "aborted"]
 
 

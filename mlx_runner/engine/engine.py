@@ -17,6 +17,7 @@ from mlx_runner.protocol import (
     Generate,
     Language,
     Prefilled,
+    Preparing,
     Recovered,
     Stepping,
 )
@@ -53,6 +54,8 @@ class Engine:
         if self.is_idle and self.scheduler.memory is not self._memory:  # The shortage may be over.
             self.scheduler.memory = self._memory
             self.kernels.limit_buffer_cache(self._memory.buffer_cache)
+        if request.options.grammar:  # The first one indexes the vocabulary, which is no stall.
+            self._send(Preparing())
         sequence = self._sequences[request.id] = Sequence(
             request, self._language, self.model.layout
         )

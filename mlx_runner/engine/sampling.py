@@ -11,6 +11,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mlx_runner.kernels import Array, Kernels
 from mlx_runner.options import Options
 
@@ -51,14 +54,19 @@ class Sampler:
         counts: Mapping[int, int],
         banned: Collection[int] = (),
         forced: int | None = None,
+        allowed: NDArray[np.bool_] | None = None,
     ) -> Draw:
-        """`counts` says how often each token has come in the reply."""
+        """`counts` says how often each token has come in the reply. `allowed` is a grammar's mask."""
         xp = self.xp
         logits = logits.astype(xp.float32)
         if forced is not None:
             token = xp.array([forced])
         else:
             scores = self._penalised(logits, counts)
+            if allowed is not None:
+                scores = xp.where(xp.array(allowed), scores, -math.inf)
+                if banned and allowed[list(banned)].sum() == allowed.sum():
+                    banned = ()  # The grammar has no other way on.
             token = self._choose(self._without(scores, banned) if banned else scores, position)
         token = token.astype(xp.int32)
         return Draw(token, xp.isfinite(logits.sum()), self._ranked(logits, token))

@@ -63,7 +63,8 @@ class Sequence:
     def draw(self) -> Draw:
         logits, self.logits, guard = self.logits, None, self.writer.guard
         position, counts = len(self.tokens), self.writer.counts
-        return self._sampler.draw(logits, position, counts, guard.banned, guard.forced)
+        allowed = self.writer.allowed(len(logits))
+        return self._sampler.draw(logits, position, counts, guard.banned, guard.forced, allowed)
 
     def as_entry(self) -> Entry:
         """What it leaves to the prefix cache."""

@@ -5,13 +5,21 @@ worker gets to the very same point by replaying the tokens that were delivered.
 """
 
 from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mlx_runner.protocol import Generate, Language
-from mlx_runner.results import Chunk, FinishReason
+from mlx_runner.results import Chunk, FinishReason, Incident
+from mlx_runner.text.calls import MARKERS
 from mlx_runner.text.streaming import THINK_END, THINK_START, ReplyReader
 from mlx_runner.watchdog.guard import Guard
 
-TAGS = (THINK_START.encode(), THINK_END.encode())
+if TYPE_CHECKING:
+    from mlx_runner.engine.constraint import Constraint
+
+TAGS = frozenset({THINK_START.encode(), THINK_END.encode()})
 
 
 class Writer:
@@ -21,8 +29,18 @@ class Writer:
         self.tokens_left = options.max_tokens
         self._language = language
         self._reader = ReplyReader(
-            prompt.thinking, options.stop, prompt.is_chat and vocabulary.adds_space
+            prompt.thinking,
+            options.stop,
+            prompt.is_chat and vocabulary.adds_space,
+            calls=options.toolbox.finder() if options.toolbox and options.stop else None,
+            is_constrained=options.grammar is not None,
         )
+        self._shown = TAGS | MARKERS if options.toolbox or options.grammar else TAGS
+        self._constraint: Constraint | None = None
+        if options.grammar:
+            from mlx_runner.engine import constraint
+
+            self._constraint = constraint.Constraint(options.grammar, language)
         self.guard = Guard(
             options.watchdog,
             options.max_tokens,
@@ -33,13 +51,24 @@ class Writer:
         for token in request.delivered:
             self.commit(token)
 
+    def allowed(self, size: int) -> NDArray[np.bool_] | None:
+        """Which of the model's `size` tokens may come next. None if any may."""
+        if self._constraint is None or self.guard.forced is not None:
+            return None
+        return self._constraint.allowed(self._reader.phase, size)
+
     def commit(self, token: int) -> tuple[Chunk, FinishReason | None]:
         self.counts[token] += 1
         self.tokens_left -= 1
         vocabulary, is_end = self._language.vocabulary, token in self._language.end_tokens
         piece = vocabulary.bytes_of(token)
-        is_hidden = is_end or (token in vocabulary.hidden and piece not in TAGS)
+        is_hidden = is_end or (token in vocabulary.hidden and piece not in self._shown)
+        was_free = self._reader.is_thinking or self.guard.forced is not None
         thinking, text = self._reader.feed(b"" if is_hidden else piece)
+        if self._constraint and not (was_free or self._reader.is_thinking):
+            self._constraint.advance(token)
+        if self._constraint and (failure := self._constraint.failure):
+            return Chunk(incident=self._give_up(failure)), "cancelled"
 
         incident = None
         finish: FinishReason | None = None
@@ -55,3 +84,7 @@ class Writer:
             held_thinking, held_text = self._reader.feed(b"", last=True)
             thinking, text = thinking + held_thinking, text + held_text
         return Chunk(text, thinking, [token], incident), finish
+
+    def _give_up(self, failure: str) -> Incident:
+        message = f"The schema could not be enforced any further: {failure}. Use a simpler one."
+        return Incident("grammar", "aborted", self.counts.total() - 1, message)

@@ -6,6 +6,9 @@ from typing import Any
 
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.errors import ContextError, RequestError
+from mlx_runner.text.calls import format_of
+from mlx_runner.text.calls.history import with_calls_checked
+from mlx_runner.text.calls.toolbox import Toolbox
 from mlx_runner.text.formats import read_tokenizer
 from mlx_runner.text.messages import Messages, map_text, normalise
 from mlx_runner.text.prompt import Prompt
@@ -19,24 +22,35 @@ class Prompter:
         settings = TextSettings.read(checkpoint)
         self.tokenizer = read_tokenizer(checkpoint, settings)
         self.template = ChatTemplate(settings.template, settings.named)
-        self.can_think = any(word in settings.template for word in (THINK_START, "enable_thinking"))
+        self.can_think = "thinking" in self.template.capabilities
+        self.calls = format_of(settings.template)
         self.end_tokens = settings.end_tokens(self.tokenizer.controls)
         self.closing_tokens = self.tokenizer.encode(f"\n{THINK_END}\n\n")
         self._vocab_size = checkpoint.config.size("vocab_size")
 
-    def chat(self, messages: Messages, think: bool | None, context: int | None = None) -> Prompt:
+    def chat(
+        self,
+        messages: Messages,
+        think: bool | None,
+        context: int | None = None,
+        toolbox: Toolbox | None = None,
+    ) -> Prompt:
         if think and not self.can_think:
             raise RequestError("think is on, but this model cannot think.")
-        conversation = normalise(messages)
+        conversation = self._with_calls(normalise(messages))
         if self.can_think:
             conversation = [_with_thought_apart(message) for message in conversation]
         conversation = map_text(conversation, self.tokenizer.as_text)
-        switch = {} if think is None else {"enable_thinking": think}
-        text = self.template.render(conversation, add_generation_prompt=True, **switch)
+        variables: dict[str, Any] = {} if think is None else {"enable_thinking": think}
+        if toolbox:
+            variables["tools"] = [
+                map_text(tool.definition, self.tokenizer.as_text) for tool in toolbox.tools.values()
+            ]
+        text = self.template.render(conversation, add_generation_prompt=True, **variables)
         tokens = self.checked(self.encode(text, context))
 
         # Qwen3.5 later rewrites the opening of its own turn, so only what precedes it is stable.
-        history = self.template.render(conversation, add_generation_prompt=False, **switch)
+        history = self.template.render(conversation, add_generation_prompt=False, **variables)
         opening = text.removeprefix(history) if text.startswith(history) else ""
         stable = len(tokens) - max(len(self.encode(opening)), 1)
         thinking = Thinking.NEVER
@@ -83,6 +97,14 @@ class Prompter:
                     f"The token id {token} is outside the vocabulary (0 to {self._vocab_size - 1})."
                 )
         return tokens
+
+    def _with_calls(self, conversation: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not any("tool_calls" in message for message in conversation):
+            return conversation
+        if not self.calls and "tool_calls" not in self.template.source:
+            raise RequestError("messages hold tool calls, which this model's template cannot show.")
+        conversation = with_calls_checked(conversation)
+        return self.calls.for_template(conversation) if self.calls else conversation
 
 
 def _with_thought_apart(message: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 
 THINK_START, THINK_END = "<think>", "</think>"
+LONGEST_BLANK = 32
 
 
 class Thinking(Enum):
@@ -34,46 +35,95 @@ class Scanner:
         return text[:safe], None
 
 
+class CallFinder:
+    """Divides an answer where its tool calls begin. The blank before them goes with the calls."""
+
+    def __init__(self, openings: Sequence[str], *, anywhere: bool) -> None:
+        self._openings = openings
+        self._anywhere = anywhere  # Or only as the answer's first words.
+        self._has_begun = False
+        self.held = ""
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """What comes before the calls, and what belongs to them."""
+        text, self.held = self.held + text, ""
+        if self._has_begun:
+            return "", text
+        if not self._openings:
+            return text, ""
+        starts = [at for opening in self._openings if (at := text.find(opening)) >= 0]
+        start = min(starts or [_partial_start(text, opening) for opening in self._openings])
+        before = text[: max(len(text[:start].rstrip()), start - LONGEST_BLANK)]
+        if before.strip() and not self._anywhere:
+            self._openings = ()
+            return text, ""
+        if starts:
+            self._has_begun = True
+            return before, text[len(before) :]
+        self.held = text[len(before) :]
+        return before, ""
+
+
 class ReplyReader:
-    def __init__(self, thinking: Thinking, stops: Sequence[str], drops_first_space: bool) -> None:
+    def __init__(
+        self,
+        thinking: Thinking,
+        stops: Sequence[str],
+        drops_first_space: bool,
+        calls: CallFinder | None = None,
+        is_constrained: bool = False,
+    ) -> None:
+        """Stop strings apply neither within `calls`, nor to an answer that a grammar constrains."""
         self.stopped = False
-        self._phase = thinking
+        self.phase = thinking
+        self._is_constrained = is_constrained
+        self._calls = calls or CallFinder((), anywhere=False)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._opening = ""
         self._thought = Scanner([f"\n{THINK_END}", THINK_END])
-        self._answer = Scanner(stops)
+        self._answer = Scanner(() if is_constrained else stops)
         self._drops_first_space = drops_first_space
         self._drops_newlines = False  # Those around a tag belong to the tag.
 
     @property
     def is_thinking(self) -> bool:
-        return self._phase is Thinking.OPEN
+        return self.phase is Thinking.OPEN
 
     def feed(self, piece: bytes, *, last: bool = False) -> tuple[str, str]:
         """The thinking and the answer that this token adds. The `last` frees what was held."""
         text, thought = self._characters.decode(piece, last), ""
         if text and self._drops_first_space:
             text, self._drops_first_space = text.removeprefix(" "), False
-        if self._phase is Thinking.POSSIBLE:
+        if self.phase is Thinking.POSSIBLE:
             text = self._read_opening(text, last)
-        if self._phase is Thinking.OPEN:
+        if self.phase is Thinking.OPEN:
             thought, rest = self._thought.feed(self._without_newlines(text))
             if rest is None:
                 return thought + (self._thought.held if last else ""), ""
-            text, self._phase, self._drops_newlines = rest, Thinking.NEVER, True
-        answer, rest = self._answer.feed(self._without_newlines(text))
+            text, self.phase, self._drops_newlines = rest, Thinking.NEVER, True
+            if self._is_constrained:  # The grammar had no say in the rest of this token.
+                thought, text = thought + text.strip(), ""
+                self._characters.reset()
+        return thought, self._read_answer(self._without_newlines(text), last)
+
+    def _read_answer(self, text: str, last: bool) -> str:
+        text, calling = self._calls.feed(text)
+        answer, rest = self._answer.feed(text + (self._calls.held if last else ""))
         self.stopped = rest is not None
-        return thought, answer + (self._answer.held if last else "")
+        if not self.stopped and (calling or last):
+            answer, self._answer.held = answer + self._answer.held + calling, ""
+        return answer
 
     def _read_opening(self, text: str, last: bool) -> str:
         self._opening += text
         words = self._opening.lstrip()
         if words.startswith(THINK_START):
-            self._phase, self._drops_newlines = Thinking.OPEN, True
+            self.phase, self._drops_newlines = Thinking.OPEN, True
             return words.removeprefix(THINK_START)
-        if THINK_START.startswith(words) and len(self._opening) < 32 and not last:
+        may_open = THINK_START.startswith(words) and len(self._opening) < LONGEST_BLANK
+        if may_open and not last and not self._is_constrained:
             return ""
-        self._phase = Thinking.NEVER
+        self.phase = Thinking.NEVER
         return self._opening
 
     def _without_newlines(self, text: str) -> str:

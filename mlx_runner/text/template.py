@@ -14,6 +14,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mlx_runner.errors import RequestError
+from mlx_runner.text.calls import format_of
+from mlx_runner.text.streaming import THINK_START
 
 MOST_SECONDS = 5.0  # Of the rendering thread's own time. Real templates take milliseconds.
 LARGEST_FACTOR = 100_000
@@ -25,6 +27,12 @@ class ChatTemplate:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
         self.source = source
         self._named_tokens = named_tokens
+
+    @cached_property
+    def capabilities(self) -> frozenset[str]:
+        thinks = THINK_START in self.source or "enable_thinking" in self.source
+        able = {"thinking": thinks, "tools": format_of(self.source) is not None}
+        return frozenset(name for name in able if able[name])
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         if not self.source:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlx_runner.protocol import Generate
-from mlx_runner.results import Chunk, FinishReason, Reply, Usage
+from mlx_runner.results import Chunk, FinishReason, Reply, ToolCall, Usage
+from mlx_runner.text.calls.toolbox import CallReader
 
 
 class Transcript:
@@ -22,6 +23,10 @@ class Transcript:
         self.changed = threading.Condition()
         self.listeners: set[Callable[[], None]] = set()
         self._logprobs: list[dict[int, float]] = []
+        # Calls are read here, so that a timeout or a lost worker still frees what was held back.
+        toolbox = request.options.toolbox
+        self._call_reader = CallReader(toolbox) if toolbox else None
+        self._tool_calls: list[ToolCall] = []
         self._first_token = self._last_token = self.submitted
 
     @property
@@ -39,24 +44,35 @@ class Transcript:
                 self._last_token = time.monotonic()
                 if not self.tokens:
                     self._first_token = self._last_token
+            if self._call_reader:
+                chunk = replace(chunk, text=self._call_reader.feed(chunk.text))
             self.chunks.append(chunk)
             self.tokens += chunk.tokens
-            if logprobs is not None:
+            if logprobs is not None and chunk.tokens:
                 self._logprobs.append(logprobs)
+            if chunk.incident and chunk.incident.kind == "grammar":
+                self.end(failure=chunk.incident.message)
             self._notify()
 
     def end(self, finish_reason: FinishReason | None = None, failure: str | None = None) -> None:
         """Only the first call counts."""
         with self.changed:
-            if not self.has_ended:
-                self.finish_reason, self.failure = finish_reason, failure
-                self._notify()
+            if self.has_ended:
+                return
+            if self._call_reader:
+                self._tool_calls, text = self._call_reader.finish()
+                self.chunks += [Chunk(text)] if text else []
+            if self._tool_calls and finish_reason == "stop":
+                finish_reason = "tool_calls"
+            self.finish_reason, self.failure = finish_reason, failure
+            self._notify()
 
     def reply(self) -> Reply:
         with self.changed:
             return Reply(
                 text="".join(chunk.text for chunk in self.chunks),
                 thinking="".join(chunk.thinking for chunk in self.chunks),
+                tool_calls=list(self._tool_calls),
                 tokens=list(self.tokens),
                 logprobs=None if self.request.options.logprobs is None else list(self._logprobs),
                 finish_reason=self.finish_reason,
