@@ -63,3 +63,8 @@ class Reply:
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_markdown_(self) -> str:
+        from mlx_runner.notebook import as_markdown
+
+        return as_markdown(self)

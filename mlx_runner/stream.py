@@ -15,7 +15,8 @@ class Stream:
 
     def __init__(self, transcript: Transcript, wake: Callable[[], None], owner: object) -> None:
         self._transcript = transcript
-        self._owner = owner  # A model lives as long as any of its streams.
+        # The model lives while the request runs, but no longer: notebooks keep old streams.
+        transcript.keeps_alive = owner
         self._read = 0
         self._is_closed = False
         self._cancel = weakref.finalize(self, _cancel, transcript, wake)
@@ -71,6 +72,15 @@ class Stream:
         """Cancel the request, if it has not ended. `result` then gives what it had produced."""
         self._is_closed = True
         self._cancel()
+
+    def _ipython_display_(self) -> None:
+        from mlx_runner.notebook import show_live
+
+        try:
+            show_live(self, self._transcript.reply)
+        except KeyboardInterrupt:
+            self.close()
+            raise
 
     def _can_take(self) -> bool:
         return self._read < len(self._transcript.chunks) or self._transcript.has_ended

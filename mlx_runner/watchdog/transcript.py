@@ -17,6 +17,7 @@ class Transcript:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.failure: str | None = None
+        self.keeps_alive: object = None  # Until the end.
         self.submitted = time.monotonic()
         # It is reentrant, as it must be: the garbage collector can cancel from anywhere.
         self.changed = threading.Condition()
@@ -50,6 +51,7 @@ class Transcript:
         with self.changed:
             if not self.has_ended:
                 self.finish_reason, self.failure = finish_reason, failure
+                self.keeps_alive = None
                 self._notify()
 
     def reply(self) -> Reply:
