@@ -75,3 +75,12 @@ def bench(
     from mlx_runner.cli.bench import bench
 
     bench(model or default_model(), Settings.of(given), prompt_tokens, max_tokens, runs, as_json)
+
+
+@main.command()
+@click.option("--json", "as_json", is_flag=True, help="Print a report with no personal paths.")
+def doctor(as_json: bool) -> None:
+    """Check this machine, in about a minute and with no download."""
+    from mlx_runner.cli.doctor import doctor
+
+    doctor(as_json)

@@ -65,7 +65,7 @@ class PrefillProgress:
 
 
 class Reporter(logging.Handler):
-    """Shows the library's log. Whoever shows the incidents of a stream turns `shows_incidents` off."""
+    """Shows the library's log. Whoever shows a stream's incidents clears `shows_incidents`."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -57,7 +57,9 @@ def _random_values(offset_norms: bool) -> Values:
         noise = (random.random(shape, np.float32) - np.float32(0.5)) * np.float32(12**0.5)
         if "norm" in name:
             is_offset = offset_norms and "linear_attn" not in name
-            return noise / 10 + (0 if is_offset else 1)
+            return noise * np.float32(0.1) + np.float32(0 if is_offset else 1)
+        if name == "lm_head.weight":
+            noise[256 : 256 + len(CONTROL_TOKENS)] = 0  # So that a greedy reply goes on.
         if name.endswith("A_log"):
             return noise - 2  # Memories that fade over a few tokens, and some over many.
         return noise * np.float32(shape[-1] ** -0.5)

@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from mlx_runner.cli import main
+from mlx_runner.cli.doctor import checks, machine
+from tests.support import rewrite_tensors
+
+
+def doctor():
+    result = CliRunner().invoke(main, ["doctor", "--json"])
+    return result.exit_code, json.loads(result.stdout)
+
+
+@pytest.mark.slow
+def test_this_machine_passes():
+    command = [sys.executable, "-m", "mlx_runner", "doctor", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    report = json.loads(done.stdout)
+    assert [check for check in report["checks"] if not check["passed"]] == []
+    assert (done.returncode, len(report["checks"])) == (0, 17)
+
+
+def test_a_device_that_computes_wrongly_fails(tmp_path, monkeypatch):
+    def replies(folder, device, real=checks._replies):
+        if device == "cpu":  # The second to run: turn one matrix upside down.
+            name = "layers.1.self_attn.k_proj.weight"
+            rewrite_tensors(folder, lambda key, t: t[::-1] if key.endswith(name) else t)
+        return real(folder, device)
+
+    monkeypatch.setattr(checks, "_replies", replies)
+    check = checks._compare(tmp_path, "mlx-cpu", "llama", "bfloat16")
+    assert (check.passed, "from cpu" in check.detail) == (False, True)
+
+
+def test_rosetta_is_noticed(monkeypatch):
+    monkeypatch.setattr(machine.platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(machine, "_sysctl", {"sysctl.proc_translated": "1"}.get)
+    status, report = doctor()
+    assert status == 1
+    assert "Rosetta" in report["checks"][0]["detail"]
+
+
+def test_the_report_holds_no_personal_paths(monkeypatch):
+    failure = checks.Check("a", False, f"Cannot read {Path.home()}/private/venv/lib.so or /var/x/y")
+    monkeypatch.setattr(checks, "compare_all", lambda *_: [])
+    monkeypatch.setattr(checks, "drill_stalls", lambda *_: failure)
+    status, report = doctor()
+    assert (status, report["checks"][0]["detail"]) == (1, "Cannot read lib.so or y")
