@@ -1,0 +1,138 @@
+"""Each operation of each kernel set, against plain float64 NumPy or MLX's own quantiser."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlx_runner.checkpoints.tensor import Encoding, Tensor
+from mlx_runner.kernels import kernels_for
+
+
+@pytest.fixture
+def kernels(device):
+    return kernels_for(device, "float32")
+
+
+@pytest.fixture
+def normal():
+    random = np.random.default_rng(0)
+    return lambda *shape: random.standard_normal(shape, np.float32)
+
+
+def close(found, wanted, tolerance=2e-5):
+    np.testing.assert_allclose(np.array(found), wanted, atol=tolerance * np.abs(wanted).max())
+
+
+def quantized_by_mlx(values, bits, group_size):
+    parts = mx.quantize(mx.array(values), group_size, bits)
+    tensor = Tensor(Encoding("float32", bits, group_size), tuple(map(np.array, parts)))
+    return tensor, np.array(mx.dequantize(*parts, group_size, bits))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("float32", 7), ("float32", 70), ("float16", 64), ("bfloat16", 1100)]
+)
+def test_products_of_floats(kernels, normal, dtype, width):
+    rounded = mx.array(normal(101, width)).astype(getattr(mx, dtype))
+    stored = np.array(rounded.view(mx.uint16) if dtype == "bfloat16" else rounded)
+    weights = np.array(rounded.astype(mx.float32), np.float64)
+    matrix = kernels.linear([Tensor(Encoding(dtype), (stored,))])
+    for tokens in (1, 2, 5, 33, 300):
+        x = normal(tokens, width)
+        close(matrix(kernels.array(x)), x @ weights.T)
+    close(matrix.rows(kernels.xp.array([100, 0, 7])), weights[[100, 0, 7]])
+
+
+@pytest.mark.parametrize(("bits", "group"), [(2, 32), (3, 64), (4, 128), (5, 32), (6, 64), (8, 32)])
+def test_products_of_quantised_weights(kernels, normal, bits, group):
+    tensor, weights = quantized_by_mlx(normal(50, 640), bits, group)
+    close(tensor.to_float32(), weights)
+    matrix = kernels.linear([tensor])
+    for tokens in (1, 40):
+        x = normal(tokens, 640)
+        close(matrix(kernels.array(x)), x @ weights.T.astype(np.float64))
+
+
+def test_parts_of_a_projection_may_be_stored_differently(kernels, normal):
+    first, last, x = normal(5, 640), normal(49, 640), normal(1, 640)
+    tensor, middle = quantized_by_mlx(normal(3, 640), 8, 32)
+    matrix = kernels.linear([Tensor.of(first), tensor, Tensor.of(last)])
+    close(matrix(kernels.array(x)), x @ np.concatenate([first, middle, last]).T)
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_only_chosen_experts_are_computed(kernels, normal, tokens):
+    stack, x = normal(6, 20, 70), normal(tokens, 1, 70)
+    stack[[0, 4]] = np.nan
+    chosen = np.random.default_rng(0).choice([1, 2, 3, 5], (tokens, 3))
+    experts = kernels.experts([Tensor.of(matrix) for matrix in stack])
+    found = experts(kernels.array(x), kernels.xp.array(chosen.astype(np.uint32)))
+    close(found, np.einsum("ti,tkoi->tko", x[:, 0], stack[chosen]))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "value_size"), [(6, 2, 10, 10), (4, 1, 80, 64)]
+)
+@pytest.mark.parametrize(("tokens", "length"), [(1, 1), (1, 97), (3, 50), (33, 33), (70, 200)])
+def test_attention(kernels, normal, heads, kv_heads, size, value_size, tokens, length):
+    queries = 3 * normal(tokens, heads, size)
+    rows = [normal(length, kv_heads, size) for _ in range(2)]
+    histories = [kernels.history(kv_heads, 256, size, None, 0) for _ in rows]
+    for history, written in zip(histories, rows, strict=True):
+        kernels.write(history, 0, kernels.array(written))
+    found = kernels.attention(kernels.array(queries), *histories, length, value_size, 0.3)
+
+    keys, values = (np.repeat(r, heads // kv_heads, axis=1).astype(np.float64) for r in rows)
+    weights = np.exp(0.3 * np.einsum("thd,lhd->htl", queries, keys))
+    weights *= np.tri(tokens, length, length - tokens)
+    weights /= weights.sum(-1, keepdims=True)
+    close(found, np.einsum("htl,lhd->thd", weights, values[..., :value_size]).reshape(tokens, -1))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_delta_rule_over_two_chunks(kernels, normal, per_channel):
+    tokens, heads, key_size, value_size = 9, 4, 24, 72
+    queries, keys = normal(2, tokens, 2, key_size) / key_size**0.5
+    values, beta = normal(tokens, heads, value_size), 1 / (1 + np.exp(normal(tokens, heads)))
+    decay = np.exp(-np.abs(normal(tokens, heads, *[key_size] * per_channel)))
+    wanted, memory = [], np.zeros((heads, value_size, key_size))
+    for t in range(tokens):
+        key, query = keys[t].repeat(2, axis=0), queries[t].repeat(2, axis=0)
+        memory = memory * decay[t].reshape(heads, 1, -1)
+        surprise = beta[t, :, None] * (values[t] - np.einsum("hvk,hk->hv", memory, key))
+        memory = memory + surprise[:, :, None] * key[:, None]
+        wanted.append(np.einsum("hvk,hk->hv", memory, query))
+
+    carry = kernels.xp.zeros(memory.shape, kernels.xp.float32)
+    for part in (slice(0, 4), slice(4, tokens)):
+        inputs = [kernels.array(x[part]) for x in (queries, keys, values, decay, beta)]
+        old, before = carry, np.array(carry)
+        found, carry = kernels.delta_rule(*inputs, carry)
+        close(found, np.array(wanted[part]))
+        assert np.array_equal(np.array(old), before), "a snapshot would have been overwritten"
+
+
+def test_gates_hold_over_the_whole_range(kernels):
+    x = np.concatenate([np.linspace(-30, 30, 201), [-1e4, -100, 100, 1e4]]).astype(np.float32)[None]
+    wide, ones = x.astype(np.float64), kernels.array(np.ones(x.size, np.float32))
+    sigmoid = np.exp(-np.logaddexp(0, -wide))
+    within = {"rtol": 2e-5, "atol": 1e-7}
+    np.testing.assert_allclose(kernels.sigmoid(kernels.array(x)), sigmoid, **within)
+    swiglu = kernels.swiglu(kernels.array(x), ones[None])
+    np.testing.assert_allclose(swiglu, wide * sigmoid, rtol=2e-5, atol=1e-6)
+    decay = kernels.decay(kernels.array(x), ones, -ones)
+    np.testing.assert_allclose(decay, np.exp(-np.logaddexp(0, wide + 1)), **within)
+
+
+def test_nan_is_passed_on_for_the_watchdog_to_see(kernels):
+    x = kernels.array(np.full((1, 16), np.nan, np.float32))
+    assert np.isnan(kernels.sigmoid(x)).all()
+    assert np.isnan(kernels.decay(x, x[0], x[0])).all()
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+def test_mlx_reads_our_quantised_weights(normal, bits):
+    values = normal(4, 128)
+    tensor = Tensor.encode(values, Encoding("float32", bits, 64))
+    read = np.array(mx.dequantize(*map(mx.array, tensor.arrays), 64, bits))
+    assert (np.abs(read - values) <= tensor.arrays[1].repeat(64, axis=1) * 0.501).all()

@@ -1,0 +1,62 @@
+import random
+
+import pytest
+
+from mlx_runner.text.printable import printable
+from mlx_runner.text.streaming import ReplyReader, Scanner, Thinking
+
+
+def read(text, thinking=Thinking.NEVER, stops=(), seed=0):
+    """Feed the text's bytes in random pieces. Returns (thought, answer, stopped)."""
+    reader, data, parts = ReplyReader(thinking, stops, False), text.encode(), []
+    chance = random.Random(seed)
+    while data and not reader.stopped:
+        size = chance.randint(1, 4)
+        parts.append(reader.feed(data[:size]))
+        data = data[size:]
+    if not reader.stopped:
+        parts.append(reader.feed(b"", last=True))
+    thoughts, answers = zip(*parts, strict=True)
+    return "".join(thoughts), "".join(answers), reader.stopped
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_answer_is_the_text_before_its_stop_string(seed):
+    chance = random.Random(seed)
+    text, stop = ("".join(chance.choices("aé語🙂", k=length)) for length in (40, 4))
+    assert read(text, stops=[stop], seed=seed) == ("", text.partition(stop)[0], stop in text)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    ("thinking", "text", "wanted"),
+    [
+        (Thinking.OPEN, "Hm.\nSo.\n</think>\n\nYes.\n\nNo", ("Hm.\nSo.", "Yes.\n\nNo")),
+        (Thinking.OPEN, "Hm </thi", ("Hm </thi", "")),
+        (Thinking.OPEN, "a</think>b</think>", ("a", "b</think>")),
+        (Thinking.POSSIBLE, "\n<think>\nHm\n</think>\n\nYes", ("Hm", "Yes")),
+        (Thinking.POSSIBLE, " <thin air> <think>", ("", " <thin air> <think>")),
+        (Thinking.POSSIBLE, "<thi", ("", "<thi")),
+        (Thinking.NEVER, "<think>a</think>", ("", "<think>a</think>")),
+    ],
+)
+def test_thinking_streams_apart(thinking, text, wanted, seed):
+    assert read(text, thinking, seed=seed)[:2] == wanted
+
+
+def test_stop_strings_apply_to_the_answer_only():
+    assert read("1. 2.</think>3. 4.", Thinking.OPEN, ["."]) == ("1. 2.", "3", True)
+
+
+def test_the_earliest_stop_string_wins():
+    assert Scanner(["cd", "bcde"]).feed("abcdef") == ("a", "f")
+
+
+def test_what_is_held_back_stays_short():
+    scanner = Scanner(["aaab"])
+    passed = "".join(scanner.feed("a")[0] for _ in range(1000))
+    assert (len(passed), scanner.held) == (997, "aaa")
+
+
+def test_escapes_are_shown_and_not_obeyed():
+    assert printable("\x1b[2Ja\tb\r\n\x07\x9b") == "␛[2Ja\tb\n␇\ufffd"
