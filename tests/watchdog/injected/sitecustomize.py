@@ -1,0 +1,50 @@
+"""Faults for a worker, which has no hooks of its own. Python runs this file from PYTHONPATH.
+
+SIGUSR1 blocks the worker in a native call that holds the GIL. The FAULT variable can also break it:
+
+    wedged-mlx     on the MLX set, no step ever returns, not even the first
+    poison         a prompt that starts with token 13 crashes it
+    barren         the first worker's steps run, but deliver nothing
+"""
+
+import ctypes
+import os
+import signal
+import sys
+from pathlib import Path
+
+
+def hold_the_gil(*_):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    while True:
+        ctypes.PyDLL(None).sleep(3600)
+
+
+def install(fault):
+    from mlx_runner.engine.engine import Engine
+    from mlx_runner.kernels.mlx_ops import MlxKernels
+    from mlx_runner.protocol import Stepping
+
+    trigger, step = Path(os.environ["FAULT_TRIGGER"]), Engine.step
+
+    def wait(*arguments, real=MlxKernels.wait):
+        return hold_the_gil() if trigger.exists() else real(*arguments)
+
+    def poisoned_step(engine):
+        if any(sequence.tokens[0] == 13 for sequence in engine.scheduler.running):
+            os.abort()
+        step(engine)
+
+    if fault == "wedged-mlx":
+        MlxKernels.wait = wait
+    elif fault == "poison":
+        Engine.step = poisoned_step
+    elif fault == "barren" and not trigger.exists():
+        trigger.touch()
+        Engine.step = lambda engine: engine._send(Stepping(0.01))
+
+
+if "mlx_runner.engine" in sys.orig_argv:
+    signal.signal(signal.SIGUSR1, hold_the_gil)
+    if os.environ.get("FAULT"):
+        install(os.environ["FAULT"])

@@ -1,0 +1,269 @@
+"""Real faults on real workers."""
+
+import logging
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import mlx_runner
+from mlx_runner import GenerationError, LoadError, Watchdog
+from mlx_runner.checkpoints.tensor import Tensor
+from mlx_runner.watchdog import clock, ladder, supervisor
+from tests.support import TINY, copy_of, is_gone, rewrite_tensors, wait_for, workers
+
+HOLD_THE_GIL = signal.SIGUSR1
+FAULTS = {
+    "SIGSTOP": (signal.SIGSTOP, "stall"),
+    "SIGKILL": (signal.SIGKILL, "crash"),
+    "SIGABRT": (signal.SIGABRT, "crash"),
+    "GIL": (HOLD_THE_GIL, "stall"),
+}
+WATCHDOG = Watchdog(stall_timeout=1.5, on_loop="ignore")
+PROMPT = list(range(20, 150))
+OPTIONS = {"max_tokens": 24, "seed": 5, "presence_penalty": 0.5, "logprobs": 0}
+
+
+@pytest.fixture(autouse=True)
+def inject(monkeypatch, tmp_path):
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("injected")))
+    monkeypatch.setenv("FAULT_TRIGGER", str(tmp_path / "trigger"))
+    yield lambda fault: monkeypatch.setenv("FAULT", fault)
+    assert not workers()
+
+
+@pytest.fixture
+def strike(monkeypatch):
+    """`strike(signal, when)` sends the signal as soon as an event satisfies `when`.
+
+    A tiny model is too quick to be hit from another thread, so this looks at the events as they
+    arrive. The worker may be some steps ahead, but those tokens are delivered all the same.
+    """
+    planned = []
+
+    def handle(self, worker, event, real=supervisor.Supervisor._handle):
+        real(self, worker, event)
+        if planned and not hasattr(worker, "struck") and planned[0][1](event):
+            worker.struck = True
+            os.kill(worker.process._process.pid, planned.pop(0)[0])
+
+    monkeypatch.setattr(supervisor.Supervisor, "_handle", handle)
+    return lambda number, when: planned.append((number, when))
+
+
+def during(phase):
+    name = {"load": "Preparing", "prefill": "Prefilled", "decode": "Decoded"}[phase]
+    return lambda event: type(event).__name__ == name
+
+
+def load(name="qwen", **arguments):
+    return mlx_runner.load(TINY / name, **{"device": "cpu", "watchdog": WATCHDOG} | arguments)
+
+
+def undisturbed(prompt=PROMPT, **arguments):
+    with load(**arguments) as model:
+        return model.complete(prompt, **OPTIONS).result()
+
+
+def summary(reply):
+    return [(incident.kind, incident.action) for incident in reply.incidents]
+
+
+@pytest.fixture(scope="module")
+def wanted():
+    reply = undisturbed()
+    assert len(reply.tokens) == OPTIONS["max_tokens"]
+    return reply
+
+
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_does_not_change_the_reply(fault, phase, device, wanted, strike, caplog):
+    number, kind = FAULTS[fault]
+    with load(device=device) as model:
+        strike(number, during(phase))
+        reply = model.complete(PROMPT, **OPTIONS).result()
+    assert (reply.tokens, reply.text) == (wanted.tokens, wanted.text)
+    assert [list(top) for top in reply.logprobs] == [[token] for token in reply.tokens]
+    assert summary(reply) == [(kind, "restarted")]
+    assert caplog.messages.count(reply.incidents[0].message) == 1
+    if kind == "stall":
+        assert "in _work" in caplog.text, "the log should hold the worker's stack"
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_while_loading(fault, wanted, strike, caplog, monkeypatch):
+    monkeypatch.setattr(clock, "SHORTEST_PREPARING_TIMEOUT", 4)
+    strike(FAULTS[fault][0], during("load"))
+    assert undisturbed().tokens == wanted.tokens
+    assert "Restarted it" in caplog.text
+
+
+def test_a_worker_that_never_starts_is_a_load_error(strike):
+    for _ in range(3):
+        strike(signal.SIGKILL, during("load"))
+    with pytest.raises(LoadError, match=r"killed by SIGKILL\. Gave up"):
+        load()
+
+
+def test_a_repeated_stall_finishes_on_the_cpu_and_later_returns(wanted, strike, monkeypatch):
+    monkeypatch.setattr(ladder, "FIRST_RETRY_SECONDS", 0.5)
+    monkeypatch.setattr(supervisor, "IDLE_TICK_SECONDS", 0.1)
+    with load(device="mlx-cpu") as model:
+        strike(signal.SIGSTOP, during("decode"))
+        strike(signal.SIGSTOP, during("decode"))
+        reply = model.complete(PROMPT, **OPTIONS).result()
+        assert model.device == "cpu"
+        assert summary(reply) == [("stall", "restarted"), ("stall", "fell_back")]
+        assert reply.tokens == wanted.tokens
+        wait_for(lambda: model.device == "mlx-cpu")
+        assert model.complete(PROMPT, **OPTIONS).result().tokens == wanted.tokens
+
+
+def test_a_device_that_stays_stuck_after_the_kill(wanted, inject, tmp_path, monkeypatch):
+    monkeypatch.setattr(clock, "SHORTEST_PREPARING_TIMEOUT", 4)
+    inject("wedged-mlx")
+    with load(device="mlx-cpu") as model:
+        (tmp_path / "trigger").touch()
+        reply = model.complete(PROMPT, **OPTIONS).result()
+    assert summary(reply) == [("stall", "restarted"), ("stall", "fell_back")]
+    assert reply.tokens == wanted.tokens
+
+
+@pytest.mark.parametrize(("fallback", "faults"), [(True, 3), (False, 2)])
+def test_when_recovery_runs_out_the_partial_reply_is_kept(fallback, faults, wanted, strike):
+    with load(device="mlx-cpu", fallback=fallback) as model:
+        strike(signal.SIGKILL, during("decode"))
+        for _ in range(faults - 1):
+            strike(signal.SIGKILL, during("load"))
+        with pytest.raises(GenerationError, match="SIGKILL") as caught:
+            model.complete(PROMPT, **OPTIONS).result()
+        partial = caught.value.reply
+        assert partial.tokens == wanted.tokens[: len(partial.tokens)] != []
+        assert [action for _, action in summary(partial)] == [
+            "restarted",
+            *["fell_back"] * fallback,
+            "aborted",
+        ]
+        assert model.complete(PROMPT, **OPTIONS).result().tokens == wanted.tokens
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_request_that_keeps_crashing_the_worker_fails_alone(place, wanted, inject):
+    inject("poison")
+    prompts = [PROMPT, PROMPT]
+    prompts.insert(place, [13] * 600)
+    with load() as model:
+        streams = [model.complete(prompt, **OPTIONS) for prompt in prompts]
+        with pytest.raises(GenerationError, match="SIGABRT"):
+            streams.pop(place).result()
+        assert [stream.result().tokens for stream in streams] == [wanted.tokens] * 2
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(tmp_path, device):
+    def with_a_bad_token(name, tensor):
+        values = tensor.to_float32()
+        if "embed_tokens" in name:
+            values[13] = np.nan
+        return Tensor.of(values)
+
+    folder = rewrite_tensors(copy_of("llama-odd", tmp_path), with_a_bad_token)
+    with mlx_runner.load(folder, device=device) as model:
+        alone = model.complete(PROMPT, **OPTIONS).result()
+        good, bad = (model.complete(prompt, **OPTIONS) for prompt in (PROMPT, [13]))
+        with pytest.raises(GenerationError, match="not finite") as caught:
+            bad.result()
+        assert {kind for kind, _ in summary(caught.value.reply)} == {"numeric"}
+        assert good.result().tokens == alone.tokens
+
+
+def test_steps_that_deliver_nothing_are_a_stall(wanted, inject):
+    inject("barren")
+    reply = undisturbed()
+    assert (summary(reply), reply.tokens) == ([("stall", "restarted")], wanted.tokens)
+
+
+def test_a_checkpoint_that_no_longer_loads_is_not_retried(tmp_path, caplog):
+    folder = copy_of("qwen", tmp_path)
+    with mlx_runner.load(folder) as model, caplog.at_level(logging.INFO):
+        (folder / "model.safetensors").unlink()
+        workers()[0].kill()
+        wait_for(lambda: "while idle" in caplog.text)
+        with pytest.raises(GenerationError, match="Cannot read") as caught:
+            model.complete(PROMPT).result()
+    assert caught.value.reply.incidents == []
+
+
+def test_a_timeout_ends_a_request_even_on_a_frozen_worker():
+    with load() as model:
+        workers()[0].suspend()
+        watchdog = Watchdog(timeout=0.3, stall_timeout=float("inf"))
+        reply = model.complete([7] * 8000, watchdog=watchdog).result()
+    assert (reply.finish_reason, reply.incidents) == ("timeout", [])
+
+
+def test_the_shortest_stall_timeout_in_a_batch_applies():
+    with load() as model:
+        workers()[0].suspend()
+        patient = model.complete(PROMPT, watchdog=Watchdog(stall_timeout=float("inf")), **OPTIONS)
+        hasty = model.complete(PROMPT, **OPTIONS)
+        assert summary(patient.result()) == summary(hasty.result()) == [("stall", "restarted")]
+
+
+def test_a_slow_reader_is_no_stall(wanted):
+    with load() as model:
+        stream = model.complete(PROMPT, **OPTIONS)
+        next(stream)
+        time.sleep(2 * WATCHDOG.stall_timeout)
+        assert (stream.result().tokens, stream.result().incidents) == (wanted.tokens, [])
+
+
+HOST = """
+import os, sys, time, mlx_runner
+model = mlx_runner.load(sys.argv[1], watchdog=mlx_runner.Watchdog(1.5, on_loop="ignore"))
+stream = model.complete("\\n", max_tokens=int(sys.argv[2]))
+next(stream)
+if "fork" in sys.argv and not os.fork():
+    sys.stdin.read()
+    os._exit(0)
+print(flush=True)
+print(stream.result().incidents, flush=True)
+"""
+
+
+def host(*arguments):
+    command = [sys.executable, "-W", "ignore", "-c", HOST, *map(str, arguments)]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    process.stdout.readline()
+    return process
+
+
+def test_a_suspended_machine_is_no_stall(thinker):
+    with host(thinker, 1000) as process:
+        both = [psutil.Process(process.pid), *workers(process.pid)]
+        for each in both:
+            each.suspend()
+        time.sleep(3)
+        both[0].resume()
+        threading.Timer(0.2, both[1].resume).start()
+        assert process.stdout.readline() == "[]\n"
+
+
+@pytest.mark.parametrize("forked", ["", "fork"])
+@pytest.mark.parametrize("number", [signal.SIGCONT, signal.SIGSTOP, HOLD_THE_GIL])
+def test_no_worker_outlives_a_killed_parent(thinker, number, forked):
+    with host(thinker, 60_000, forked) as process:
+        (worker,) = workers(process.pid)
+        worker.send_signal(number)
+        time.sleep(0.2)
+        process.kill()
+        wait_for(lambda: is_gone(worker), seconds=20)

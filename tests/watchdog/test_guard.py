@@ -1,0 +1,112 @@
+"""Replies that would never end, from scripted models."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+import mlx_runner
+from mlx_runner import Watchdog
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.engine.writer import Writer
+from mlx_runner.options import Options
+from mlx_runner.protocol import Generate, Language
+from mlx_runner.text.prompter import Prompter
+from tests.scripted import scripted_model
+
+
+@pytest.fixture(scope="module")
+def model(thinker, device):
+    with mlx_runner.load(thinker, device=device) as model:
+        yield model
+
+
+def summary(reply):
+    return [(incident.kind, incident.action) for incident in reply.incidents]
+
+
+def test_an_endless_thinker_answers_by_default(model):
+    stream = model.chat("hello", logprobs=0)
+    chunks, reply = list(stream), stream.result()
+    assert (reply.text, reply.finish_reason) == ("Hello there!", "stop")
+    assert summary(reply) == [("loop", "closed_thinking")]
+    assert [chunk.incident for chunk in chunks if chunk.incident] == reply.incidents
+    assert model.detokenize(reply.tokens[: reply.incidents[0].position]) == reply.thinking
+    assert model.detokenize(reply.tokens).endswith("\n</think>\n\nHello there!<|im_end|>")
+    assert len(reply.logprobs) == len(reply.tokens)
+    assert model.capabilities >= {"thinking"}
+
+
+def test_as_a_raw_completion_it_ends_with_loop(model):
+    reply = model.complete("hello\n").result()
+    assert reply.finish_reason == "loop"
+    assert summary(reply) == [("loop", "steered")] * 3 + [("loop", "aborted")]
+
+
+def test_stop_ends_at_once_and_ignore_does_nothing(model):
+    stopped = model.chat("hello", watchdog=Watchdog(on_loop="stop")).result()
+    assert (stopped.finish_reason, summary(stopped)) == ("loop", [("loop", "aborted")])
+    off = Watchdog(on_loop="ignore", thinking_budget=math.inf)
+    ignored = model.chat("hello", max_tokens=100, watchdog=off).result()
+    assert (ignored.finish_reason, ignored.incidents, ignored.text) == ("length", [], "")
+
+
+@pytest.mark.parametrize("budget", [0, 7])
+def test_the_thinking_budget_closes_the_thought(model, budget):
+    reply = model.chat("hello", watchdog=Watchdog(thinking_budget=budget)).result()
+    assert (reply.text, summary(reply)) == (
+        "Hello there!",
+        [("thinking_budget", "closed_thinking")],
+    )
+    assert len(model.tokenize(reply.thinking)) == reply.incidents[0].position == budget
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 40}, {"context": 70}])
+def test_thinking_leaves_room_for_the_answer(model, limit):
+    reply = model.chat("hello", watchdog=Watchdog(on_loop="ignore"), **limit).result()
+    assert (reply.text, reply.finish_reason) == ("Hello there!", "stop")
+
+
+def test_a_timeout_ends_the_reply_and_not_the_model(model):
+    reply = model.complete("\n", watchdog=Watchdog(timeout=0.3, on_loop="ignore")).result()
+    assert reply.finish_reason == "timeout"
+    assert model.chat("hello", think=False).result().text == "Hello there!"
+
+
+def test_with_no_max_tokens_a_reply_is_still_finite(model):
+    stream = model.complete("\n")
+    assert stream._transcript.request.options.max_tokens == 40_960 < model.context - 1
+
+
+def test_steering_takes_the_models_second_choice(tmp_path, device):
+    table = {
+        "\n\n": "So",
+        "So": " it goes",
+        " it goes": [" and so", ". The end."],
+        " and so": " it goes",
+    }
+    with mlx_runner.load(scripted_model(tmp_path, table), device=device) as model:
+        reply = model.chat("hello", think=False).result()
+    assert (reply.finish_reason, summary(reply)) == ("stop", [("loop", "steered")])
+    assert reply.text.endswith("and so it goes. The end.")
+
+
+def test_a_new_worker_can_take_over_at_any_token(thinker, model):
+    prompter = Prompter(locate(thinker))
+    language = Language(prompter.tokenizer.vocabulary, prompter.end_tokens, prompter.closing_tokens)
+    stream = model.chat("hello")
+    chunks, tokens = list(stream), stream.result().tokens
+    for cut, chunk in enumerate(chunks):
+        writer = Writer(
+            Generate(0, prompter.chat("hello", None), Options(), tokens[:cut]), language
+        )
+        assert writer.guard.forced in (None, tokens[cut])
+        assert writer.commit(tokens[cut])[0] == chunk
+
+
+def test_an_incident_is_one_line_on_the_terminal(thinker):
+    script = "import sys, mlx_runner; mlx_runner.load(sys.argv[1]).chat('hello').result()"
+    result = subprocess.run([sys.executable, "-c", script, thinker], capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("The model is repeating itself")
