@@ -1,0 +1,44 @@
+# `make chat` and `make test` install what they need into .venv.
+
+BIN := .venv/bin
+CANDIDATES := python3 python3.13 python3.12 python3.11 python3.14 /opt/homebrew/bin/python3
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in $(CANDIDATES); do $$p -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$p && break; done)
+
+.PHONY: chat install test test-slow docs clean
+
+chat: .venv/installed
+	@$(BIN)/mlx-runner chat $(MODEL)
+
+install: .venv/installed
+
+test: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+docs: .venv/installed
+	$(BIN)/python -m tests.docs.commands_page > docs/commands.md
+
+clean:
+	rm -rf .venv dist .mypy_cache .pytest_cache .ruff_cache
+
+$(BIN)/pip:
+	@"$(PYTHON)" -c '$(NEW_ENOUGH)' 2>/dev/null || { \
+	  echo "mlx-runner needs Python 3.11 or later, and macOS comes with 3.9."; \
+	  echo "Install one with 'brew install python@3.13' or from python.org, then run make again."; \
+	  echo "To choose one yourself: make PYTHON=/path/to/python"; exit 1; } >&2
+	"$(PYTHON)" -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/pip
+	@echo "Installing mlx-runner into .venv" >&2
+	@$(BIN)/pip install --quiet --editable . </dev/null
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed
