@@ -198,10 +198,11 @@ class Supervisor:
                 if transcript := self._open.get(id):
                     if chunk.incident:
                         reports.log_incident(chunk.incident)
-                    transcript.append(chunk, logprobs)
-                    if finish_reason:
-                        transcript.end(finish_reason)
-                        self._ladder.completed(transcript.submitted)
+                    with transcript.changed:  # Whoever sees the last chunk sees the end too.
+                        transcript.append(chunk, logprobs)
+                        if finish_reason:
+                            transcript.end(finish_reason)
+                            self._ladder.completed(transcript.submitted)
             case Stepping(allowance):  # Steps that run but deliver nothing are no progress.
                 worker.clock.allowance = allowance
             case Prefilled(id, done, _, cached) if worker.prefilled.get(id, done) != done:
@@ -224,6 +225,8 @@ class Supervisor:
                 self._open[id].append(Chunk(incident=incident))
             case Fault():
                 self._recover(worker, event)
+            case Unloadable(message) if self.loaded.done() and self._ladder.device != self.device:
+                self._recover(worker, Fault("crash", message.rstrip(".")))  # It cannot go home.
             case Unloadable(message):  # To try again would only fail again.
                 self._stop_worker()
                 self._end_all(message)

@@ -44,7 +44,11 @@ def compare_all(scratch: Path, device: str) -> Iterator[Check]:
 
 def _compare(scratch: Path, device: str, family: str, variant: str) -> Check:
     name, (dtype, bits, tolerance) = f"{family} {variant}", VARIANTS[variant]
-    folder = write_random_model(scratch / name, SMALL[family], dtype, bits)
+    config = SMALL[family]
+    if dtype != "float32":  # Rounding would change a router's choice, so every expert is chosen.
+        visits = [key for key in config if key.startswith("num_experts_per")]
+        config = config | {key: config["num_experts"] for key in visits}
+    folder = write_random_model(scratch / name, config, dtype, bits)
     try:
         pairs = zip(_replies(folder, device), _replies(folder, "cpu"), strict=True)
     except mlx_runner.Error as error:
