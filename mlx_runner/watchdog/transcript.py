@@ -18,6 +18,7 @@ class Transcript:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.failure: str | None = None
+        self.keeps_alive: object = None  # Until the end.
         self.submitted = time.monotonic()
         # It is reentrant, as it must be: the garbage collector can cancel from anywhere.
         self.changed = threading.Condition()
@@ -65,6 +66,7 @@ class Transcript:
             if self._tool_calls and finish_reason == "stop":
                 finish_reason = "tool_calls"
             self.finish_reason, self.failure = finish_reason, failure
+            self.keeps_alive = None
             self._notify()
 
     def reply(self) -> Reply:
