@@ -1,4 +1,4 @@
-"""Keeping an answer inside its grammar, token by token. Only a request that has one imports this."""
+"""Keeping an answer inside its grammar. Only a request that has one imports this."""
 
 from functools import lru_cache
 

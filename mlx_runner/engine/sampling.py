@@ -56,7 +56,7 @@ class Sampler:
         forced: int | None = None,
         allowed: NDArray[np.bool_] | None = None,
     ) -> Draw:
-        """`counts` says how often each token has come in the reply. `allowed` is a grammar's mask."""
+        """`counts` says how often each token has come in the reply. `allowed` is a mask."""
         xp = self.xp
         logits = logits.astype(xp.float32)
         if forced is not None:

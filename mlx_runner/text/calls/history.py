@@ -28,13 +28,11 @@ def with_calls_checked(conversation: list[Message]) -> list[Message]:
 
 
 def _call(place: str, call: Any) -> dict[str, Any]:
-    match call:
-        case ToolCall(id, name, arguments):
-            pass
-        case {"function": Mapping() as function} | (Mapping() as function):
-            id, name, arguments = call.get("id"), function.get("name"), function.get("arguments")
-        case _:
-            raise RequestError(f"{place} should be a ToolCall, or a dict in OpenAI's shape.")
+    call = vars(call) if isinstance(call, ToolCall) else call
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise RequestError(f"{place} should be a ToolCall, or a dict in OpenAI's shape.")
+    name, arguments = function.get("name"), function.get("arguments")
     if isinstance(arguments, str) and arguments:
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
@@ -44,7 +42,7 @@ def _call(place: str, call: Any) -> dict[str, Any]:
         raise RequestError(f"The arguments of {place} should be a JSON object.")
     arguments = {str(key): value for key, value in arguments.items()}
     function = {"name": checked_name(place, name), "arguments": arguments}
-    return {"id": str(id or place), "type": "function", "function": function}
+    return {"id": str(call.get("id") or place), "type": "function", "function": function}
 
 
 def _answered(result: Message, unanswered: list[dict[str, Any]]) -> str:
