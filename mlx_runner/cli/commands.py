@@ -8,6 +8,7 @@ import mlx_runner
 from mlx_runner.checkpoints.catalog import default_model
 from mlx_runner.cli import flags
 from mlx_runner.cli.flags import Settings
+from mlx_runner.cli.serve import serve
 from mlx_runner.text.printable import printable
 
 INTERRUPTED = 130
@@ -49,6 +50,7 @@ def chat(model: str | None, **given: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @click.option("--logprobs", type=int, help="With --json: the likeliest tokens at each step.")
+@flags.formatting
 @flags.generating
 @flags.loading
 def run(model: str, prompt: str | None, as_json: bool, raw: bool, **given: Any) -> None:
@@ -84,3 +86,6 @@ def doctor(as_json: bool) -> None:
     from mlx_runner.cli.doctor import doctor
 
     doctor(as_json)
+
+
+main.add_command(serve)

@@ -1,8 +1,10 @@
 """The flags that commands share. Each is an argument of `load` or an option, with dashes."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -20,6 +22,20 @@ def parse_size(text: str) -> int:
     if not match:
         raise ValueError(f"{text!r} is not a size. Give bytes, or a number with MB or GB.")
     return int(float(match[1]) * UNITS[match[2] or ""])
+
+
+def parse_format(text: str) -> Any:
+    if text in ("", "json"):
+        return text
+    try:
+        schema = json.loads(Path(text).read_bytes())  # As bytes, so that a BOM is understood.
+    except OSError as error:
+        raise ValueError(f"Give json or a schema file. {text!r}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{text!r} is not JSON. {error}.") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"{text!r} should hold a JSON Schema, which is an object.")
+    return schema
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -44,6 +60,24 @@ loading = _all_of(
     click.option("--fallback/--no-fallback", default=None, help="May recovery move to the CPU?"),
 )
 
+formatting = click.option(
+    "--format",
+    type=parse_format,
+    metavar="json|FILE",
+    help="Answer with a JSON object, or with JSON that follows the schema in FILE.",
+)
+
+watching = _all_of(
+    click.option("--stall-timeout", type=float, help="Seconds without progress. inf is off."),
+    click.option("--timeout", type=float, help="Seconds for a whole reply."),
+    click.option("--thinking-budget", type=float, help="Tokens of thinking. inf is off."),
+    click.option(
+        "--on-loop",
+        type=click.Choice(["recover", "stop", "ignore"]),
+        help="What to do when a reply repeats itself.",
+    ),
+)
+
 generating = _all_of(
     click.option("--system", help="A system message."),
     click.option("--think/--no-think", default=None, help="Think before answering."),
@@ -57,14 +91,7 @@ generating = _all_of(
     click.option("--repetition-penalty", type=float, help="The same, as a factor. 1 is off."),
     click.option("--seed", type=int, help="Makes the reply repeatable."),
     click.option("--stop", multiple=True, help="End the answer at this text. May be repeated."),
-    click.option("--stall-timeout", type=float, help="Seconds without progress. inf is off."),
-    click.option("--timeout", type=float, help="Seconds for a whole reply."),
-    click.option("--thinking-budget", type=float, help="Tokens of thinking. inf is off."),
-    click.option(
-        "--on-loop",
-        type=click.Choice(["recover", "stop", "ignore"]),
-        help="What to do when a reply repeats itself.",
-    ),
+    watching,
 )
 
 
