@@ -6,7 +6,7 @@ import click
 
 import mlx_runner
 from mlx_runner.checkpoints.catalog import default_model
-from mlx_runner.cli import flags
+from mlx_runner.cli import flags, manage
 from mlx_runner.cli.flags import Settings
 from mlx_runner.text.printable import printable
 
@@ -75,3 +75,7 @@ def bench(
     from mlx_runner.cli.bench import bench
 
     bench(model or default_model(), Settings.of(given), prompt_tokens, max_tokens, runs, as_json)
+
+
+for command in manage.COMMANDS:
+    main.add_command(command)
