@@ -27,7 +27,7 @@ def load(
 ) -> Model:
     """Find a model, download it if need be, and start its worker.
 
-    source: a folder, a catalog name or a Hugging Face id.
+    source: a folder, a GGUF file, an Ollama name, a catalog name or a Hugging Face id.
     device: `auto` is `gpu` where there is Metal, and otherwise `cpu`.
     context: the most tokens of a prompt and its reply. By default, the model's own limit.
     memory_limit: bytes for weights, state, scratch and caches.

@@ -30,12 +30,17 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
+    content: dict[str, Any] = parse_json(path, read_text(path), dict)
+    return content
+
+
+def parse_json(path: Path, text: str, shape: type) -> Any:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise LoadError(f"{path} should hold a JSON object.")
+    if not isinstance(content, shape):
+        raise LoadError(f"{path} should hold a JSON {'object' if shape is dict else 'list'}.")
     return content
 
 
@@ -115,5 +120,5 @@ class Config:
                 raise LoadError(f"{self.origin}: {key} = {self.get(key)!r} is not supported.")
 
     def error(self, key: str, expected: str) -> LoadError:
-        found = repr(self.settings[key]) if key in self.settings else "missing"
+        found = repr(self.settings[key])[:200] if key in self.settings else "missing"
         return LoadError(f"{self.origin}: {key} should be {expected}, but is {found}.")

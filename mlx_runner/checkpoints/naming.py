@@ -36,7 +36,7 @@ def canonical(stored: dict[str, Tensor], family: str) -> dict[str, Tensor]:
         if not NOT_TEXT.match(name):
             for pattern, replacement in RENAMES:
                 name = pattern.sub(replacement, name)
-            tensors.update(_unstacked(name, tensor))
+            tensors.update(unstacked(name, tensor))
     if family == "qwen3_5" and not _written_by_mlx(stored):
         # The originals store how far each factor is from one.
         for name in filter(OFFSET_NORM.search, tensors):
@@ -44,7 +44,7 @@ def canonical(stored: dict[str, Tensor], family: str) -> dict[str, Tensor]:
     return tensors
 
 
-def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+def unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     match = STACKED_EXPERTS.fullmatch(name)
     if not match or len(tensor.shape) != 3:
         yield name, tensor

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.checkpoints.folder import Checkpoint, weight_files
+from mlx_runner.checkpoints.mapping import map_file
 from mlx_runner.checkpoints.tensor import FLOAT_TYPES, Encoding, Tensor
 from mlx_runner.errors import LoadError
 
@@ -62,15 +63,7 @@ def _quantized(module: str, codes: NDArray[Any], stored: dict[str, Stored], all_
 
 
 def _read_file(path: Path) -> dict[str, Stored]:
-    try:
-        with path.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except OSError as error:
-        raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
-    except ValueError:
-        raise LoadError(f"{path} is empty. Download it again.") from None
-    if content[:23] == b"version https://git-lfs":
-        raise LoadError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    content = map_file(path)
     start = 8 + int.from_bytes(content[:8], "little")
     if start > min(len(content), LARGEST_HEADER):
         raise LoadError(f"{path} is truncated, or is not a safetensors file.")

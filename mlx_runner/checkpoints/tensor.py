@@ -1,21 +1,28 @@
 """A tensor as it is stored: a view of the file's bytes, and how to read them as numbers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from mlx_runner.checkpoints.blocks import BLOCK_TYPES
+from mlx_runner.checkpoints.mapping import release
 
 # NumPy has no bfloat16, so its bits are held as uint16.
 FLOAT_TYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": np.uint16}
 
 
 class Encoding(NamedTuple):
-    """Plain floats, or MLX's affine codes: `weight = code * scale + bias`, per group of a row."""
+    """Plain floats, or codes: `weight = code * scale + bias`, per group of a row.
+
+    MLX's affine form keeps codes, scales and biases apart. GGUF keeps them together, in blocks.
+    """
 
     dtype: str  # Of the weights themselves, or else of their scales and biases.
     bits: int = 0
-    group_size: int = 0
+    group_size: int = 0  # For GGUF, the weights of a whole block.
+    blocks: str = ""  # GGUF's name for their type.
 
     @property
     def quantized(self) -> bool:
@@ -25,7 +32,8 @@ class Encoding(NamedTuple):
 @dataclass(frozen=True)
 class Tensor:
     encoding: Encoding
-    arrays: tuple[NDArray[Any], ...]  # (weights,) or (codes, scales, biases)
+    arrays: tuple[NDArray[Any], ...]  # (weights,), (codes, scales, biases) or (blocks,)
+    row_order: NDArray[np.int64] | None = None  # Where each row is, if the file has moved them.
 
     @staticmethod
     def of(values: NDArray[Any]) -> "Tensor":
@@ -49,6 +57,9 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, last = self.arrays[0].shape
+        if self.encoding.blocks:
+            kind = BLOCK_TYPES[self.encoding.blocks]
+            return (*leading, last // kind.nbytes * kind.weights)
         return (*leading, last * 32 // self.encoding.bits if self.encoding.quantized else last)
 
     @property
@@ -57,13 +68,25 @@ class Tensor:
 
     def __getitem__(self, rows: int | slice) -> "Tensor":
         """A view along the first axis. Groups lie within rows, so this never splits one."""
-        return replace(self, arrays=tuple(array[rows] for array in self.arrays))
+        return Tensor(self.encoding, tuple(array[rows] for array in self.in_order().arrays))
+
+    def in_order(self) -> "Tensor":
+        """The tensor itself, or a copy with its rows moved back to their places."""
+        if self.row_order is None:
+            return self
+        moved = tuple(array[self.row_order] for array in self.arrays)
+        for array in self.arrays:
+            release(array)
+        return Tensor(self.encoding, moved)
 
     def to_float32(self) -> NDArray[np.float32]:
         """A decoded copy. It is meant for small tensors: matrices stay as they are stored."""
+        arrays = self.in_order().arrays
+        if self.encoding.blocks:
+            return BLOCK_TYPES[self.encoding.blocks].decode(arrays[0])
         if not self.encoding.quantized:
-            return _widen(self.arrays[0])
-        packed, scales, biases = self.arrays
+            return _widen(arrays[0])
+        packed, scales, biases = arrays
         bits = np.unpackbits(packed.view(np.uint8), axis=-1, bitorder="little")
         bits = bits.reshape(*scales.shape, self.encoding.group_size, self.encoding.bits)
         codes = np.packbits(bits, axis=-1, bitorder="little")[..., 0]
@@ -73,12 +96,17 @@ class Tensor:
 
 def pack_codes(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint32]:
     """Rows of codes as streams of bits, lowest first. Eight codes make `bits` whole bytes."""
-    eights = codes.reshape(*codes.shape[:-1], -1, 8)
-    words = np.zeros(eights.shape[:-1], np.uint64)
-    for index in range(8):
-        words |= eights[..., index].astype(np.uint64) << np.uint64(index * bits)
-    stream = np.ascontiguousarray(words[..., None].view(np.uint8)[..., :bits])
-    return stream.reshape(*codes.shape[:-1], -1).view(np.uint32)
+    words: NDArray[Any] = np.ascontiguousarray(codes)
+    width = bits  # Of what each word holds. Neighbours are joined until they fill whole bytes.
+    while width % 8:
+        half = 8 * words.itemsize
+        words = words.view(f"u{2 * words.itemsize}")
+        words = words & (1 << width) - 1 | words >> half << width
+        width *= 2
+    if width == 8:
+        return words.astype(np.uint8, copy=False).view(np.uint32)
+    filled = np.ndarray(words.size, f"V{width // 8}", words.data, strides=words.itemsize)
+    return filled.copy().view(np.uint8).reshape(*codes.shape[:-1], -1).view(np.uint32)
 
 
 def _widen(floats: NDArray[Any]) -> NDArray[np.float32]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import psutil
 
-from mlx_runner.checkpoints.naming import canonical
-from mlx_runner.checkpoints.safetensors import read_tensors
+from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.repacking import affine_bytes
 from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.engine.memory import MemoryPlan, too_large
 from mlx_runner.errors import LoadError
@@ -23,20 +23,18 @@ SHARE_OF_MACHINE = 0.8  # The rest is for the system and for the caller.
 def load_model(
     order: Load, send: Callable[[Event], None] = lambda event: None
 ) -> tuple[Decoder, MemoryPlan, str]:
-    device = _choose_device(order.device)
+    device = choose_device(order.device)
     heartbeat = Preparing(device)
     send(heartbeat)
     config = order.checkpoint.config
-    tensors = canonical(read_tensors(order.checkpoint), config.family)
-    if config.get("tie_word_embeddings"):
-        tensors.pop("lm_head.weight", None)
+    tensors = canonical_tensors(order.checkpoint)
 
-    weight_bytes = sum(tensor.nbytes for tensor in tensors.values())
-    limit = order.memory_limit or _default_limit(device)
+    weight_bytes = resident_bytes(tensors, device)
+    limit = order.memory_limit or default_limit(device)
     if weight_bytes >= limit:
         raise too_large(weight_bytes, 0, limit)
 
-    kernels = kernels_for(device, _activation_type(tensors), on_compile=lambda: send(heartbeat))
+    kernels = kernels_for(device, activation_type(tensors), on_compile=lambda: send(heartbeat))
     kernels.keep_resident(limit)
     kernels.limit_buffer_cache(0)
     weights = Weights(tensors, Layout(kernels), on_take=lambda name: send(heartbeat))
@@ -56,7 +54,7 @@ def warm_up(model: Decoder) -> float:
     return time.monotonic() - started
 
 
-def _choose_device(wanted: str) -> str:
+def choose_device(wanted: str) -> str:
     if wanted == "auto":
         return "gpu" if mlx_ops.has_metal() else "cpu"
     if wanted == "gpu" and not mlx_ops.has_metal():
@@ -64,12 +62,18 @@ def _choose_device(wanted: str) -> str:
     return wanted
 
 
-def _default_limit(device: str) -> int:
+def default_limit(device: str) -> int:
     if device == "gpu":
         return mlx_ops.recommended_working_set()
     return int(psutil.virtual_memory().total * SHARE_OF_MACHINE)
 
 
-def _activation_type(tensors: dict[str, Tensor]) -> str:
+def resident_bytes(tensors: dict[str, Tensor], device: str) -> int:
+    return sum(t.nbytes if device == "cpu" else affine_bytes(t) for t in tensors.values())
+
+
+def activation_type(tensors: dict[str, Tensor]) -> str:
+    if any(tensor.encoding.blocks for tensor in tensors.values()):
+        return "float16"  # That of their scales, whatever type the embedding has been left in.
     embedding = tensors.get("embed_tokens.weight")
     return embedding.encoding.dtype if embedding else "float32"

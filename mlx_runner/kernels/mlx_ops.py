@@ -1,6 +1,6 @@
 """The MLX kernel set: Apple's fused operations, on Metal or on MLX's CPU back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 from mlx.nn.layers.base import Module
 from numpy.typing import NDArray
 
+from mlx_runner.checkpoints.mapping import release
+from mlx_runner.checkpoints.repacking import affine_form, repack
 from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.kernels.interface import Array, Kernels
 
@@ -138,24 +140,24 @@ def recommended_working_set() -> int:
 
 
 class Stored(Module):
-    """Tensors of one encoding, joined along their rows and left as they are stored."""
+    """Tensors of one encoding, joined along their rows. Only GGUF's blocks change their form."""
 
     def __init__(self, tensors: Sequence[Tensor], dtype: mx.Dtype, *stacked: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.quantized = tensors[0].encoding.quantized
-        self.bits = tensors[0].encoding.bits
-        self.group_size = tensors[0].encoding.group_size
-        for index, name in enumerate(("weight", "scales", "biases")[: len(tensors[0].arrays)]):
-            pieces = [tensor.arrays[index] for tensor in tensors]
-            joined = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
-            self[name] = _upload(joined.reshape(*stacked, -1, joined.shape[-1]), dtype)
+        form = affine_form(tensors[0].encoding)
+        self.quantized, self.bits, self.group_size = form.quantized, form.bits, form.group_size
+        self.dtype = dtype
+        arrays = _repack(tensors) if tensors[0].encoding.blocks else _join(tensors, dtype)
+        for name, array in zip(("weight", "scales", "biases"), arrays, strict=False):
+            self[name] = array.reshape(*stacked, -1, array.shape[-1])
+            mx.eval(self[name])
 
     def __call__(self, x: mx.array) -> mx.array:
         if not self.quantized:
             return mx.matmul(x, self.weight.swapaxes(-1, -2))
         return mx.quantized_matmul(
             x, self.weight, self.scales, self.biases, group_size=self.group_size, bits=self.bits
-        )
+        ).astype(x.dtype)  # Scales that are wider than `x` would widen the result.
 
 
 class Matrix(Stored):
@@ -164,7 +166,8 @@ class Matrix(Stored):
         if not self.quantized:
             return rows
         scales, biases = self.scales[indices], self.biases[indices]
-        return mx.dequantize(rows, scales, biases, group_size=self.group_size, bits=self.bits)
+        rows = mx.dequantize(rows, scales, biases, group_size=self.group_size, bits=self.bits)
+        return rows.astype(self.dtype)
 
 
 class SideBySide(Module):
@@ -212,13 +215,31 @@ class Stack(Module):
                 group_size=stack.group_size,
                 bits=stack.bits,
                 sorted_indices=is_sorted,
-            )
+            ).astype(x.dtype)
         dtype = x.dtype if self.on_gpu else mx.float32  # MLX's CPU back end takes no other here.
         weight = stack.weight.astype(dtype).swapaxes(-1, -2)
         products = mx.gather_mm(
             x.astype(dtype), weight, rhs_indices=chosen, sorted_indices=is_sorted
         )
         return products.astype(x.dtype)
+
+
+def _join(tensors: Sequence[Tensor], dtype: mx.Dtype) -> Iterator[mx.array]:
+    for pieces in zip(*(tensor.arrays for tensor in tensors), strict=True):
+        yield _upload(np.concatenate(pieces) if len(pieces) > 1 else pieces[0], dtype)
+        for piece in pieces:
+            release(piece)
+
+
+def _repack(tensors: Sequence[Tensor]) -> list[mx.array]:
+    """The arrays are filled in place, so even the largest tensor is never held twice."""
+    form = affine_form(tensors[0].encoding)
+    rows, width = sum(tensor.shape[0] for tensor in tensors), tensors[0].shape[1]
+    arrays = [mx.zeros((rows, width * form.bits // 32), mx.uint32)]
+    arrays += [mx.zeros((rows, width // form.group_size), getattr(mx, form.dtype)) for _ in "sb"]
+    mx.eval(arrays)
+    repack(tensors, [np.array(array, copy=False) for array in arrays])
+    return arrays
 
 
 def _upload(stored: NDArray[Any], dtype: mx.Dtype) -> mx.array:

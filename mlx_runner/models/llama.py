@@ -12,7 +12,12 @@ from mlx_runner.models.weights import Weights
 
 class Llama(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
-        super().__init__(config, weights, block, wavelengths(config, head_size(config)))
+        lengths = wavelengths(config, head_size(config))
+        if (
+            "rope_freqs.weight" in weights
+        ):  # GGUF holds Llama 3's scaling as a factor for each pair.
+            lengths *= weights.floats("rope_freqs.weight", len(lengths))
+        super().__init__(config, weights, block, lengths)
 
 
 def block(config: Config, weights: Weights, index: int) -> Block:

@@ -81,13 +81,19 @@ class GatedDeltaNet(Layer):
         self.memory = DeltaMemory(weights, conv, key_heads, key_size, heads, size)
         self.norm = norm(config, weights / "norm", size)
         self.out_proj = Projection(weights, heads * size, out_proj=width)
+        # A GGUF has the columns of `out_proj` in another order, and its blocks cannot be cut up.
+        self.tiled_by = key_heads if config.get("value_heads_tiled") and key_heads < heads else 0
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         kernels = self.kernels
         qkv, gate, forget, learn = self.in_proj.split(x)
         decay = kernels.decay(forget, self.dt_bias, self.decay_rate)
         recalled = self.norm(self.memory(qkv, decay, kernels.sigmoid(learn), batch))
-        return self.out_proj(kernels.swiglu(gate, recalled.reshape(len(x), -1)))
+        gated = kernels.swiglu(gate, recalled.reshape(len(x), -1))
+        if self.tiled_by:
+            gated = gated.reshape(len(x), self.tiled_by, -1, recalled.shape[-1])
+            gated = gated.swapaxes(1, 2).reshape(len(x), -1)
+        return self.out_proj(gated)
 
 
 class MixtureOfExperts(Layer):

@@ -12,6 +12,8 @@ def wavelengths(config: Config, head_size: int) -> NDArray[np.float32]:
     own = config.section("rope_parameters", "rope_scaling")
     rope = Config(config.settings | own.settings, config.origin)
     rotating = int(head_size * rope.number("partial_rotary_factor", 1.0))
+    if own.get("rotary_dim"):
+        rotating = own.size("rotary_dim")
     if not 2 <= rotating <= head_size or rotating % 2:
         raise LoadError(f"{config.origin}: cannot rotate {rotating} of {head_size} dimensions.")
     plain = rope.number("rope_theta", 10000.0) ** (np.arange(0, rotating, 2) / rotating)

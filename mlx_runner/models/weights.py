@@ -62,4 +62,4 @@ class Weights:
                 f"but the config calls for {list(shape)}."
             )
         self.on_take(name)
-        return tensor
+        return tensor.in_order()

@@ -6,13 +6,19 @@ from typing import Any
 
 from mlx_runner.checkpoints.config import read_json, read_text
 from mlx_runner.checkpoints.folder import TOKENIZERS, Checkpoint, tokenizer_file
+from mlx_runner.checkpoints.gguf import GgufCheckpoint
 from mlx_runner.errors import LoadError
+from mlx_runner.text.gguf_settings import GgufSettings
+from mlx_runner.text.gguf_tokenizers import read_gguf_tokenizer
 from mlx_runner.text.settings import TextSettings
+from mlx_runner.text.splitting import KIMI
 from mlx_runner.text.tokenizer import BREAK, Tokenizer
 from mlx_runner.text.vocabulary import Vocabulary
 
 
 def read_tokenizer(checkpoint: Checkpoint, settings: TextSettings) -> Tokenizer:
+    if isinstance(checkpoint, GgufCheckpoint) and isinstance(settings, GgufSettings):
+        return read_gguf_tokenizer(checkpoint, settings)
     folder = checkpoint.path
     path = tokenizer_file(folder)
     if path is None:
@@ -29,17 +35,6 @@ def read_tokenizer(checkpoint: Checkpoint, settings: TextSettings) -> Tokenizer:
         raise
     except Exception as error:  # The tokenizers library raises nothing narrower.
         raise LoadError(f"{path} is damaged, or not a tokenizer: {error}") from None
-
-
-def _sort_added(
-    added: list[dict[str, Any]], settings: TextSettings
-) -> tuple[dict[int, str], frozenset[int], dict[str, int]]:
-    """All the added tokens, those that replies hide, and those that only templates may make."""
-    return (
-        {entry["id"]: entry["content"] for entry in added},
-        frozenset(entry["id"] for entry in added if settings.is_hidden(entry)),
-        {entry["content"]: entry["id"] for entry in added if settings.is_control(entry)},
-    )
 
 
 class JsonTokenizer(Tokenizer):
@@ -60,7 +55,7 @@ class JsonTokenizer(Tokenizer):
         pieces = [""] * (max(ids.values()) + 1)
         for piece, token in ids.items():
             pieces[token] = piece
-        added, hidden, controls = _sort_added(entries, settings)
+        added, hidden, controls = settings.sort_added(entries)
         if "ByteLevel" in json.dumps([spec.get("decoder"), spec.get("pre_tokenizer")]):
             vocabulary = Vocabulary(pieces, "byte-level", added, hidden)
         else:
@@ -92,7 +87,7 @@ class SentencePieceTokenizer(Tokenizer):
             for token, piece in enumerate(pieces)
             if first.is_control(token) or first.is_unknown(token)
         ]
-        added, hidden, controls = _sort_added(own + settings.added_tokens(), settings)
+        added, hidden, controls = settings.sort_added(own + settings.added_tokens())
         adds_space = pieces[first.encode("a")[0]].startswith("▁")
         has_bos = settings.options.get("add_bos_token", True) and first.bos_id() >= 0
         vocabulary = Vocabulary(pieces, "sentencepiece", added, hidden, adds_space)
@@ -109,13 +104,6 @@ class SentencePieceTokenizer(Tokenizer):
 class KimiTokenizer(Tokenizer):
     """tiktoken.model lists only the ranks. Kimi keeps the rest in Python, which we never run."""
 
-    UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-    LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-    LEAD, CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-    PATTERN = (
-        rf"\p{{Han}}+|{LEAD}{UPPER}*{LOWER}+{CONTRACTION}|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
     LONGEST_RUN = 400_000  # Characters at once. The regex engine overflows on much longer runs.
 
     def __init__(self, listing: str, settings: TextSettings) -> None:
@@ -128,10 +116,10 @@ class KimiTokenizer(Tokenizer):
         if sorted(ranks.values()) != list(range(len(ranks))):
             raise ValueError("its ranks do not count up from zero")
         self._encoding = tiktoken.Encoding(
-            "kimi", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens={}
+            "kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens={}
         )
         pieces = [piece.decode("latin-1") for piece in sorted(ranks, key=ranks.__getitem__)]
-        added, hidden, _ = _sort_added(settings.added_tokens(), settings)
+        added, hidden, _ = settings.sort_added(settings.added_tokens())
         controls = {content: token for token, content in added.items()}
         super().__init__(Vocabulary(pieces, "latin-1", added, hidden), controls, [])
 

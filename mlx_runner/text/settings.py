@@ -6,6 +6,7 @@ from typing import Any
 
 from mlx_runner.checkpoints.config import read_json, read_text
 from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.checkpoints.gguf import GgufCheckpoint
 
 # Checkpoints often leave their template's end of turn out of the tokens that they stop on.
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
@@ -15,12 +16,16 @@ TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
 class TextSettings:
     options: dict[str, Any]  # tokenizer_config.json
     template: str
-    named: dict[str, str]  # Such as "bos_token" -> "<s>".
+    named: dict[str, Any]  # The template's variables, such as "bos_token" -> "<s>".
     end_names: set[str]
     end_ids: set[int]
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "TextSettings":
+        if isinstance(checkpoint, GgufCheckpoint):
+            from mlx_runner.text.gguf_settings import GgufSettings  # It builds on this class.
+
+            return GgufSettings.of(checkpoint)
         folder = checkpoint.path
         options = read_json(folder / "tokenizer_config.json", optional=True)
         older = read_json(folder / "special_tokens_map.json", optional=True)
@@ -42,6 +47,16 @@ class TextSettings:
         entries = self.options.get("added_tokens_decoder") or {}
         return [entry | {"id": int(token)} for token, entry in entries.items()]
 
+    def sort_added(
+        self, added: list[dict[str, Any]]
+    ) -> tuple[dict[int, str], frozenset[int], dict[str, int]]:
+        """All the added tokens, those that replies hide, and those that only templates may make."""
+        return (
+            {entry["id"]: entry["content"] for entry in added},
+            frozenset(entry["id"] for entry in added if self.is_hidden(entry)),
+            {entry["content"]: entry["id"] for entry in added if self.is_control(entry)},
+        )
+
     def is_control(self, added: dict[str, Any]) -> bool:
         """Qwen's <think> is not marked special, yet only the template should make it."""
         content = added["content"]
@@ -49,7 +64,8 @@ class TextSettings:
         return self.is_hidden(added) or in_template
 
     def is_hidden(self, added: dict[str, Any]) -> bool:
-        return bool(added.get("special")) or added["content"] in self.named.values()
+        names = (text for key, text in self.named.items() if key.endswith("_token"))
+        return bool(added.get("special")) or added["content"] in names
 
 
 def _named(source: dict[str, Any]) -> dict[str, str]:

@@ -20,7 +20,7 @@ class Tokenizer(ABC):
         self.vocabulary = vocabulary
         self.controls = controls
         self.opening = opening  # What a raw text starts with: usually BOS, or nothing.
-        self._any_control = _any_of(controls)
+        self._any_control = any_of(controls)
         self._inside_control = re.compile(f"(?={self._any_control.pattern}).", re.DOTALL)
 
     @abstractmethod
@@ -43,6 +43,6 @@ class Tokenizer(ABC):
                 yield part.replace(BREAK, "")
 
 
-def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

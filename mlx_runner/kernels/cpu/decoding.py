@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
+from mlx_runner.checkpoints.blocks import BLOCK_TYPES
 from mlx_runner.checkpoints.tensor import Encoding
+from mlx_runner.kernels.cpu.blocks import Block
 from mlx_runner.kernels.cpu.language import (
     BYTE,
     FLOAT,
@@ -72,6 +74,32 @@ class Row:
         if self.element is SHORT:  # bfloat16 is the upper half of a float32.
             return (stored.convert("zext", WORD) << 16).convert("bitcast", FLOAT)
         return stored.convert("fpext", FLOAT)
+
+
+class BlockRow:
+    """The same for a row of GGUF's blocks, in which a span is a block."""
+
+    def __init__(self, addresses: Ints, index: Value, encoding: Encoding, width: int) -> None:
+        self.kind, self.type = encoding.blocks, BLOCK_TYPES[encoding.blocks]
+        self.nbytes = width // self.type.weights * self.type.nbytes
+        self.blocks = Pointer.at(addresses[0]) + index * self.nbytes
+
+    def decode(self, column: Value, count: int) -> Iterator[tuple[Value, int, Value]]:
+        block, factors = Block(self._block_at(column), self.kind), Floats.on_stack(2 * LANES)
+        block.store_factors(factors)
+        for index, vector in enumerate(block.vectors(factors)):
+            yield column + index * LANES, LANES, vector
+
+    def prefetch(self, column: Value, count: int, distance: int) -> None:
+        for offset in range(0, self.type.nbytes, CACHE_LINE):
+            (self._block_at(column) + (distance + offset)).prefetch()
+
+    def _block_at(self, column: Value) -> Pointer:
+        return self.blocks + column // self.type.weights * self.type.nbytes
+
+
+def row_of(addresses: Ints, index: Value, encoding: Encoding, width: int) -> Row | BlockRow:
+    return (BlockRow if encoding.blocks else Row)(addresses, index, encoding, width)
 
 
 def spans(encoding: Encoding, count: int, start: Value | int = 0) -> Iterator[tuple[Value, int]]:

@@ -6,7 +6,7 @@ fused projection, or the experts of a layer, can lie anywhere in their files and
 
 from mlx_runner.checkpoints.tensor import Encoding
 from mlx_runner.kernels.cpu.compiler import HOST
-from mlx_runner.kernels.cpu.decoding import Row, spans
+from mlx_runner.kernels.cpu.decoding import row_of, spans
 from mlx_runner.kernels.cpu.functions import (
     TILE_ROWS,
     TILE_TOKENS,
@@ -60,7 +60,7 @@ def dot_products(
     apart = (row_count + height - 1) // height
     for top in loop(apart):
         indices = [minimum(top + i * apart, row_count - 1) for i in range(height)]
-        rows = [Row(block, index, encoding, width) for index in indices]
+        rows = [row_of(block, index, encoding, width) for index in indices]
         for first in loop(end, start=job[FIRST_TOKEN], step=together):
             tokens = [minimum(first + i, end - 1) for i in range(together)]
             sums = zeros(height, together)
@@ -126,7 +126,7 @@ def tiled_products(
 
     def multiply_panel(left: Value, columns: int) -> None:
         for index in loop(BLOCK_ROWS):
-            row = Row(block, minimum(index, row_count - 1), encoding, width)
+            row = row_of(block, minimum(index, row_count - 1), encoding, width)
             for start, count in spans(encoding, columns, left):
                 row.prefetch(start, count, 4 * row.nbytes)
                 for column, _, weights in row.decode(start, count):
@@ -153,7 +153,7 @@ def tiled_products(
 def decode_rows(
     task: Value, block: Ints, indices: Ints, out: Floats, *, encoding: Encoding, width: int
 ) -> None:
-    row = Row(block, indices[task], encoding, width)
+    row = row_of(block, indices[task], encoding, width)
     for start, count in spans(encoding, width):
         for column, lanes, weights in row.decode(start, count):
             out.store(task * width + column, weights, lanes)

@@ -1,0 +1,139 @@
+"""A quantised copy of a model, in the layout that mlx-lm writes for mlx-community."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mlx_runner.checkpoints.config import read_json
+from mlx_runner.checkpoints.folder import INDEX, TOKENIZERS, Checkpoint
+from mlx_runner.checkpoints.gguf import GgufCheckpoint
+from mlx_runner.checkpoints.mapping import release
+from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.tensor import Encoding, Tensor
+from mlx_runner.checkpoints.writing import write_safetensors
+from mlx_runner.errors import LoadError
+
+EXPERT = re.compile(r"\.experts\.(\d+)\.")
+ROUTERS = (".mlp.gate.weight", ".shared_expert_gate.weight")  # Small, and they decide much.
+UNROUNDED = ("A_log", "dt_bias", "e_score_correction_bias")
+COPIED = ("*.json", "*.jinja", "merges.txt", "LICENSE*", *TOKENIZERS)
+WEIGHTS_AT_ONCE = 1 << 22
+
+
+def quantize(
+    source: Checkpoint,
+    target: Path,
+    bits: int,
+    group_size: int,
+    *,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    overwrite: bool = False,
+) -> None:
+    if isinstance(source, GgufCheckpoint):
+        raise LoadError(f"{source.path} is a GGUF, which runs as it is. Quantise its original.")
+    if target.resolve() in (source.path.resolve(), *source.path.resolve().parents):
+        raise LoadError(f"{target} holds the original. Write the copy somewhere else.")
+    check_target(target, overwrite)
+    tensors = canonical_tensors(source)
+    if any(tensor.encoding.quantized for tensor in tensors.values()):
+        raise LoadError(f"{source.path} is quantised already. Quantise its original.")
+    if "embed_tokens.weight" not in tensors:
+        raise LoadError("The checkpoint has no tensor embed_tokens.weight.")
+    dtype = tensors["embed_tokens.weight"].encoding.dtype
+    settings: dict[str, Any] = {"group_size": group_size, "bits": bits, "mode": "affine"}
+    stacks: dict[str, list[str]] = {}
+    for name in sorted(tensors, key=lambda name: int(e[1]) if (e := EXPERT.search(name)) else 0):
+        stacks.setdefault(_mlx_name(name, source.config.family), []).append(name)
+
+    def converted() -> Iterator[tuple[str, Tensor]]:
+        for done, (name, members) in enumerate(stacks.items()):
+            on_progress(done, len(stacks))
+            first, encoding = tensors[members[0]], Encoding(dtype)
+            # mlx-lm cuts kv_b_proj up when it loads it, so that one stays as it is.
+            is_matrix = len(first.shape) == 2 and "kv_b_proj" not in name
+            if is_matrix and first.shape[1] % group_size == 0:
+                encoding = Encoding(dtype, 8 if name.endswith(ROUTERS) else bits, group_size)
+                if encoding.bits != bits:
+                    settings[name.removesuffix(".weight")] = {"group_size": group_size, "bits": 8}
+            yield name, _converted(name, [tensors[member] for member in members], encoding)
+
+    with _in_place_when_whole(target, overwrite) as draft:
+        write_safetensors(draft / "model.safetensors", converted())
+        for path in {path for pattern in COPIED for path in source.path.glob(pattern)}:
+            if path.name != INDEX and path.is_file():
+                shutil.copyfile(path, draft / path.name)
+        config = read_json(source.path / "config.json")
+        config.pop("vision_config", None)
+        config["model_type"] = source.config.get("model_type").removesuffix("_text")
+        config |= {"quantization": settings, "quantization_config": settings}
+        (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
+
+def check_target(target: Path, overwrite: bool) -> None:
+    if not (target.exists() or target.is_symlink()):
+        return
+    if not overwrite:
+        raise LoadError(f"{target} exists already. Add --force to replace it.")
+    is_model = (target / "config.json").exists() and any(target.glob("*.safetensors"))
+    if not target.is_dir() or (any(target.iterdir()) and not is_model):
+        raise LoadError(f"{target} is not a model's folder, so even --force will not replace it.")
+
+
+def _mlx_name(name: str, family: str) -> str:
+    name = EXPERT.sub(".switch_mlp.", name).replace(".gate.e_score", ".e_score")
+    name = name.replace("_conv1d.", "_conv.conv.")
+    name = name if name.startswith("lm_head.") else f"model.{name}"
+    return f"language_model.{name}" if family == "qwen3_5" else name
+
+
+def _converted(name: str, members: list[Tensor], encoding: Encoding) -> Tensor:
+    first = members[0]
+    if name.endswith(UNROUNDED):
+        return first
+    if ".switch_mlp." in name:
+        if len({member.shape for member in members}) > 1:
+            raise LoadError(f"The experts of {name} differ in shape.")
+        experts = [_encoded(member, encoding).arrays for member in members]
+        return Tensor(encoding, tuple(map(np.stack, zip(*experts, strict=True))))
+    if "conv" in name and len(first.shape) == 3:  # MLX keeps a convolution's channels last.
+        return Tensor.encode(first.to_float32().reshape(first.shape[0], -1, 1), encoding)
+    return _encoded(first, encoding)
+
+
+def _encoded(tensor: Tensor, encoding: Encoding) -> Tensor:
+    """A few rows at a time, since the float32 of a whole embedding takes gigabytes."""
+    pieces, step = [], max(1, WEIGHTS_AT_ONCE // max(1, tensor.shape[-1]))
+    for top in range(0, max(1, tensor.shape[0]), step):
+        rows = tensor[top : top + step]
+        pieces.append(Tensor.encode(rows.to_float32(), encoding).arrays)
+        release(rows.arrays[0])
+    return Tensor(encoding, tuple(map(np.concatenate, zip(*pieces, strict=True))))
+
+
+@contextmanager
+def _in_place_when_whole(target: Path, overwrite: bool) -> Iterator[Path]:
+    """A folder to write in. Until that is done, whatever is at `target` stays."""
+    target = target.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            draft, former = Path(scratch, "new"), Path(scratch, "old")
+            draft.mkdir()
+            yield draft
+            check_target(target, overwrite)  # Something may have appeared meanwhile.
+            try:
+                if target.exists():
+                    target.rename(former)
+                draft.rename(target)
+            finally:
+                if former.exists() and not target.exists():
+                    former.rename(target)
+    except OSError as error:
+        raise LoadError(f"Cannot write {target}: {error.strerror or error}.") from None

@@ -1,0 +1,77 @@
+"""`show`: what a model is, and whether it fits."""
+
+import json
+import math
+import pickle
+import subprocess
+import sys
+from collections import Counter
+from typing import Any
+
+from mlx_runner.checkpoints.locate import find_here
+from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.tensor import Encoding
+from mlx_runner.errors import LoadError
+from mlx_runner.protocol import Load
+from mlx_runner.units import format_bytes
+
+FAMILY_NAMES = {"llama": "Llama", "qwen3_5": "Qwen3.5", "kimi_linear": "Kimi-Linear"}
+MOST_SECONDS = 120
+
+
+def describe(
+    name: str, device: str, context: int | None, memory_limit: int | None
+) -> list[tuple[str, str]]:
+    checkpoint = find_here(name)
+    if checkpoint is None:
+        raise LoadError(f"{name} is not on this machine. Get it with `mlx-runner pull {name}`.")
+    config = checkpoint.config
+    if context and context > config.context:
+        raise LoadError(
+            f"context is {context}, but this model was made for at most {config.context}."
+        )
+    context = context or config.context
+    memory = _estimate(Load(checkpoint, device, context, memory_limit))
+    counts: Counter[str] = Counter()
+    for tensor in canonical_tensors(checkpoint).values():
+        counts[_type_name(tensor.encoding)] += math.prod(tensor.shape)
+    total = counts.total()
+    shares = [f"{kind} {n / total:.0%}" for kind, n in counts.most_common() if n > total / 200]
+    experts = f", {config.get('num_experts')} experts" if config.get("num_experts") else ""
+    layers = config.size("num_hidden_layers")
+    verdict = "yes" if memory["fits"] else "no"
+    if not memory["fits"] and memory["longest_context"]:
+        verdict = f"only up to {memory['longest_context']:,} tokens"
+    return [
+        ("Path", str(checkpoint.path)),
+        ("Architecture", f"{FAMILY_NAMES[config.family]}, {layers} layers{experts}"),
+        ("Parameters", f"{total:,}"),
+        ("Quantisation", ", ".join(shares)),
+        ("Context", f"{config.context:,} tokens"),
+        ("Weights", f"{format_bytes(memory['weights'])} on {memory['device']}"),
+        ("Memory needed", f"{format_bytes(memory['needed'])} at {context:,} tokens"),
+        ("Fits", f"{verdict} (the limit is {format_bytes(memory['limit'])})"),
+    ]
+
+
+def _type_name(encoding: Encoding) -> str:
+    if encoding.blocks or not encoding.quantized:
+        return encoding.blocks or encoding.dtype
+    return f"{encoding.bits}-bit (groups of {encoding.group_size})"
+
+
+def _estimate(order: Load) -> dict[str, Any]:
+    command = [sys.executable, "-P", "-m", "mlx_runner.engine.sizing"]
+    try:
+        result = subprocess.run(
+            command, input=pickle.dumps(order), capture_output=True, timeout=MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise LoadError("The device did not answer. Try --device cpu.") from None
+    if result.returncode:
+        reason = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise LoadError(f"Cannot work out the model's memory: {reason}")
+    memory: dict[str, Any] = json.loads(result.stdout)
+    if "error" in memory:
+        raise LoadError(memory["error"])
+    return memory
