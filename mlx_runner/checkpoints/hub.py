@@ -56,7 +56,7 @@ def _choose_gguf(name: HubName, files: list[str]) -> str:
 
 
 def _fetch(name: HubName, file: str) -> Path:
-    """The Hub's library starts a broken download anew, so we fill its blob, and it does the rest."""
+    """The Hub's library starts a broken download anew, so we fill its blob and it does the rest."""
     if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
         raise LoadError(f"{name.repository} lists a file outside itself: {file}.")
     url = huggingface_hub.hf_hub_url(name.repository, file)

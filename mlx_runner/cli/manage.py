@@ -1,4 +1,4 @@
-"""The commands that manage models. Each imports its work when it runs, so that help comes at once."""
+"""The commands that manage models. Each imports its work when it runs, so help comes at once."""
 
 import sys
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""A GGUF's tensors in the canonical form: views of the file, with its converter's changes undone."""
+"""A GGUF's tensors in the canonical form: views of the file, with the conversion undone."""
 
 import mmap
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def _restored(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, 
 
 
 def _in_halves(rows: int, config: Config) -> NDArray[np.int64] | None:
-    """The two rows that rotate together are neighbours in a GGUF. We keep them half a head apart."""
+    """Two rows that rotate together are neighbours in a GGUF. We keep them half a head apart."""
     size, rotating = config.size("head_dim"), config.section("rope_parameters").size("rotary_dim")
     if rows % size or rows > config.size("num_attention_heads") * size:
         return None
