@@ -6,7 +6,7 @@ import click
 
 import mlx_runner
 from mlx_runner.checkpoints.catalog import default_model
-from mlx_runner.cli import flags
+from mlx_runner.cli import flags, manage
 from mlx_runner.cli.flags import Settings
 from mlx_runner.cli.serve import serve
 from mlx_runner.text.printable import printable
@@ -88,4 +88,5 @@ def doctor(as_json: bool) -> None:
     doctor(as_json)
 
 
-main.add_command(serve)
+for command in (serve, *manage.COMMANDS):
+    main.add_command(command)
