@@ -4,6 +4,7 @@ import codecs
 from typing import Annotated, Any, Self
 
 import pydantic
+from anyio import to_thread
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
@@ -11,6 +12,7 @@ from mlx_runner.server.wire import Failure
 from mlx_runner.units import format_bytes
 
 LARGEST_BODY = 16_000_000
+QUICK_BODY = 100_000  # Bytes. To check a larger one on the event loop would hold up every stream.
 
 
 def _without_point(value: Any) -> Any:
@@ -38,6 +40,12 @@ class Body(pydantic.BaseModel):
     async def read(cls, request: Request) -> Self:
         """Whatever its Content-Type, since `curl -d` calls everything a form."""
         content = (await _content(request)).removeprefix(codecs.BOM_UTF8)
+        if len(content) > QUICK_BODY:
+            return await to_thread.run_sync(cls._parse, content)
+        return cls._parse(content)
+
+    @classmethod
+    def _parse(cls, content: bytes) -> Self:
         if not content:
             raise Failure(400, "The request has no body.")
         try:

@@ -32,8 +32,9 @@ class Shelf:
     def __init__(self, sources: Sequence[str]) -> None:
         """`sources` come from the command line, and may be paths or downloads."""
         self._given = {source: _given(source) for source in sources}
-        names = Counter(entry.path.name for entry in self._given.values())
-        short = {e.path.name: e for e in self._given.values() if names[e.path.name] == 1}
+        paths = [entry for entry in self._given.values() if entry.is_path]
+        names = Counter(entry.path.name for entry in paths)
+        short = {entry.path.name: entry for entry in paths if names[entry.path.name] == 1}
         self._known = {_key(name): entry for name, entry in (short | self._given).items()}
 
     async def entries(self) -> list[Entry]:

@@ -51,7 +51,7 @@ class Options(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field([], fail_fast=True)
+    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field(default=[], fail_fast=True)
 
     def for_model(self, model: Model) -> Json:
         """Ollama brings a value into its range, and takes one below it as unset."""
@@ -74,7 +74,7 @@ class Message(Body):
     role: str
     content: str = ""
     thinking: str | None = None
-    images: Images = Field([], fail_fast=True)
+    images: Images = Field(default=[], fail_fast=True)
     tool_calls: Any = None
     tool_call_id: str | None = None
     tool_name: str | None = None
@@ -113,14 +113,14 @@ class GenerateBody(GenerationBody):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    images: Images = Field([], fail_fast=True)
-    context: list[int] = Field([], fail_fast=True)
+    images: Images = Field(default=[], fail_fast=True)
+    context: list[int] = Field(default=[], fail_fast=True)
     suffix: str = ""
     template: str = ""
 
 
 class ChatBody(GenerationBody):
-    messages: list[Message] = Field([], fail_fast=True)
+    messages: list[Message] = Field(default=[], fail_fast=True)
     tools: Any = None
 
 

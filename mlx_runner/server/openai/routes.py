@@ -63,9 +63,10 @@ class OpenAIGeneration(Generation):
         return self._envelope(self._choice(Reply(chunk.text, chunk.thinking)))
 
     def last_events(self, outcome: Outcome) -> list[Json]:
-        reply = outcome.reply
-        # Clients build the message from the first event, so the ending must not be that one.
-        events = [self._envelope(self._choice(Reply(tool_calls=reply.tool_calls)))]
+        reply, events = outcome.reply, []
+        # Clients start their message from the first event, so the ending must not be that one.
+        if reply.tool_calls or not (reply.text or reply.thinking):
+            events.append(self._envelope(self._choice(Reply(tool_calls=reply.tool_calls))))
         events.append(self._envelope(self._choice(Reply(), outcome)) | own_field(reply))
         if self._body.stream_options.include_usage:
             events.append(self._envelope() | _usage(reply))

@@ -13,7 +13,7 @@ from mlx_runner.text.schema import alternatives, is_too_deep, type_of
 from mlx_runner.text.tools import Tool
 
 # Python's parser runs out of memory or stack on some texts, and says so in those words.
-UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+UNREADABLE = (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError)
 DEEPEST_VALUE = 32  # Well within what a message may hold, so that a call can be sent back.
 
 _decoder = json.JSONDecoder(strict=False)  # Models leave raw newlines in strings.

@@ -10,6 +10,8 @@ from mlx_runner.results import ToolCall
 from mlx_runner.text.calls.format import Message
 from mlx_runner.text.tools import checked_name
 
+MOST_CALLS = 1024  # In one message.
+
 
 def with_calls_checked(conversation: list[Message]) -> list[Message]:
     """Every call gets an id and a dict of arguments, and every result the id of its call."""
@@ -19,6 +21,10 @@ def with_calls_checked(conversation: list[Message]) -> list[Message]:
             place, given = f"messages[{index}].tool_calls", message["tool_calls"]
             if message["role"] != "assistant" or not isinstance(given, list | tuple):
                 raise RequestError(f"{place} should be a list, in a message of the assistant.")
+            if len(given) > MOST_CALLS:
+                raise RequestError(
+                    f"{place} has {len(given)} calls, and the limit is {MOST_CALLS}."
+                )
             calls = [_call(f"{place}[{n}]", call) for n, call in enumerate(given)]
             message, unanswered = message | {"tool_calls": calls}, list(calls)
         elif message["role"] == "tool":

@@ -95,10 +95,10 @@ def _values(schema: Any, tool: Tool, texts: dict[str, str]) -> list[str]:
 
 
 def _text_pattern(schema: Schema, tool: Tool) -> str:
-    if tool.is_strict and schema.keys() & {"pattern", "format"}:
+    if tool.is_strict and schema.keys() & {"pattern", "format", "allOf"}:
         raise RequestError(
             f"The parameters of {tool.name} cannot be enforced: this model writes strings without "
-            "quotes, where pattern and format do not apply. Leave out strict."
+            "quotes, where pattern, format and allOf do not apply. Leave out strict."
         )
     lengths = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
     return rf"/(?s:.){{{lengths}}}\n<\/parameter>\n/"
