@@ -1,0 +1,81 @@
+"""Models that call tools: a small template for each call format, and scripted replies."""
+
+import json
+
+from tests.scripted import chain, scripted_model
+from tests.support import edit_json
+
+CALLS = {
+    "qwen": (
+        "<tool_call>\n<function={{ call.function.name }}>\n"
+        "{% for key, value in call.function.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    ),
+    "kimi": (
+        "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>"
+        "{{ call.function.arguments | tojson }}<|tool_call_end|>"
+    ),
+    "llama": (
+        '{# ipython #}{"name": "{{ call.function.name }}", '
+        '"parameters": {{ call.function.arguments | tojson }}}'
+    ),
+}
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The forecast for a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string", "maxLength": 8},
+                "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            },
+            "required": ["city"],
+        },
+    },
+}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+
+# The pieces of a call to weather(city="Oslo", days=3).
+WEATHER_CALL = {
+    "qwen": (
+        *("<tool_call>", "\n<function=weather>", "\n<parameter=city>\nOslo\n</parameter>"),
+        *("\n<parameter=days>\n3\n</parameter>", "\n</function>\n", "</tool_call>"),
+    ),
+    "kimi": (
+        *("<|tool_calls_section_begin|>", "<|tool_call_begin|>", "functions.weather:0"),
+        *("<|tool_call_argument_begin|>", '{"city": "Oslo", "days": 3}', "<|tool_call_end|>"),
+        "<|tool_calls_section_end|>",
+    ),
+    "llama": (
+        "<|python_tag|>",
+        '{"name": "weather", ',
+        '"parameters": {"city": "Oslo", "days": "3"}}',
+    ),
+}
+
+
+def template(family):
+    """A prompt ends in the last message's text, which is a scripted model's cue."""
+    return (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "<|im_start|>{{ m.role }} {{ m.tool_call_id }}:{{ m.content }}"
+        "{% for call in m.tool_calls %}" + CALLS[family] + "{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>{{ messages[-1].content }}{% endif %}"
+    )
+
+
+def calling_model(folder, family, table=None):
+    """It answers "Weather?" with a call, whose markers are special tokens, and "Sunny" in words."""
+    replies = chain(*WEATHER_CALL[family], after="Weather?") | chain(
+        "It is", " sunny.", after="Sunny"
+    )
+    scripted_model(folder, replies | (table or {}))
+    edit_json(folder / "tokenizer_config.json", chat_template=template(family))
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    for entry in added:
+        entry["special"] |= entry["content"].startswith(("<|", "<tool_call", "</tool_call"))
+    edit_json(folder / "tokenizer.json", added_tokens=added)
+    return folder

@@ -1,0 +1,76 @@
+"""A real `mlx-runner serve` process, on a free port."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from tests.support import wait_for, workers
+
+
+class Server:
+    """It sees none of this machine's installed models: `home` holds its own, and is its folder."""
+
+    def __init__(self, home, *arguments):
+        self._log = Path(tempfile.mkdtemp(dir=home)) / "log"
+        stores = {"HF_HUB_CACHE": str(home / "hub"), "OLLAMA_MODELS": str(home / "ollama")}
+        environment = {k: v for k, v in os.environ.items() if k != "MLX_RUNNER_API_KEY"} | stores
+        command = [sys.executable, "-m", "mlx_runner", "serve", "--port=0", *map(str, arguments)]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, cwd=home, env=environment, stderr=log)
+        wait_for(lambda: re.search("Listening.*\n", self.log) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        self.port = int(re.search(r"Listening on .*:(\d+)", self.log)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False, limits=limits)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+        assert "Traceback" not in self.log, self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def workers(self):
+        return workers(self.process.pid)
+
+    @property
+    def loaded(self):
+        return [model["name"] for model in self.http.get("/api/ps").json()["models"]]
+
+    def post(self, path, **body):
+        return self.http.post(path, json=body)
+
+    def stream(self, path, **body):
+        return self.http.stream("POST", path, json=body)
+
+    def send(self, path, **body):
+        """A connection on which a request has been sent, and nothing read."""
+        content = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.sendall(head.encode() + content)
+        return connection
+
+
+def events(lines):
+    """The events of either protocol's stream. OpenAI's closing mark is the string [DONE]."""
+    texts = (line.removeprefix("data: ") for line in lines if line)
+    return [text if text == "[DONE]" else json.loads(text) for text in texts]

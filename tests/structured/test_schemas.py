@@ -1,0 +1,103 @@
+"""What `format` takes and refuses. None of this needs a model."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Annotated, Literal
+
+import pydantic
+import pytest
+
+from mlx_runner import RequestError
+from mlx_runner.options import checked
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+    friends: list["Dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+
+
+class Hook(pydantic.BaseModel):
+    run: Callable[[], None]
+
+
+def nested(levels):
+    schema = {"type": "null"}
+    for _ in range(levels):
+        schema = {"items": schema}
+    return schema
+
+
+def chained(links):
+    definitions = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}", "minimum": n} for n in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{links}": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize("unset", [None, ""])
+def test_none_and_empty_mean_unset(unset):
+    assert checked({"format": unset}, chat=True) == {}
+
+
+def test_a_pydantic_class_stands_for_its_schema():
+    assert checked({"format": Home}, chat=False) == {"format": Home.model_json_schema()}
+
+
+def test_a_property_may_have_the_name_of_a_keyword():
+    schema = {"properties": {"not": {}, "minProperties": {}}, "default": {"minProperties": 5}}
+    assert checked({"format": schema}, chat=True) == {"format": schema}
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ("xml", "not 'xml'"),
+        (5, "should be"),
+        (True, "should be"),
+        ([], "should be"),
+        (dict, "should be"),
+        (Cat(kind="cat", lives=9), "should be"),
+        (Hook, "has no JSON Schema"),
+        ({"enum": {1, 2}}, "only JSON data"),
+        ({"const": float("nan")}, "only JSON data"),
+        ({"const": "\ud800"}, "only JSON data"),
+        ({"description": "x" * 256_000}, "the limit is 256000"),
+        (nested(64), "more than 64 levels"),
+        (nested(5000), "more than 64 levels"),
+        (chained(4000), "too complex"),
+        ({"allOf": [{"pattern": str(n)} for n in range(300)]}, "too complex"),
+        ({"type": "colour"}, "colour"),
+        ({"type": "array", "uniqueItems": True}, "unsupported keywords.*uniqueItems"),
+        ({"not": {}, "x-guidance": {"lenient": True}}, "unsupported keywords"),
+        ({"type": "string", "format": "isbn"}, "isbn"),
+        ({"type": "string", "pattern": "(?=a)b"}, "look-around"),
+        ({"type": "integer", "minimum": 5, "maximum": 3}, "Unsatisfiable"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, r"oneOf .* not supported\.$"),
+        ({"$ref": "#"}, "no value can satisfy it"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"items": {"minProperties": 2}}, "repeated key"),
+        ({"enum": [2**53 + 1]}, "too many digits"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused_with_the_reason(value, reason):
+    with pytest.raises(RequestError, match=reason) as refusal:
+        checked({"format": value}, chat=True)
+    assert "\n" not in str(refusal.value) and "%json" not in str(refusal.value)
+
+
+def test_nothing_heavy_is_imported_until_it_is_used():
+    program = (
+        "import sys, mlx_runner.cli, mlx_runner.engine.writer;"
+        "print(sys.modules.keys() & {'llguidance', 'pydantic', 'starlette', 'uvicorn'})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
