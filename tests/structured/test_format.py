@@ -19,12 +19,13 @@ from tests.structured.schemas import FLAG, SCHEMAS, WORD, Square, array, integer
 from tests.support import SMOLLM2, TINY, edit_json, workers
 
 PET = record(name=WORD, legs=integer(0, 8), tame=FLAG)
+FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 COIN = {"enum": ["heads", "tails"]}
 
 
 def validate(reply, schema):
     assert reply.finish_reason == "stop"
-    jsonschema.validate(json.loads(reply.text), schema, format_checker=jsonschema.FormatChecker())
+    jsonschema.validate(json.loads(reply.text), schema, format_checker=FORMATS)
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +187,7 @@ def test_fifty_schemas_at_temperature_one():
     with mlx_runner.load(SMOLLM2) as model:
         streams = [
             model.chat(
-                f"Give {wish}, as JSON.", format=schema, temperature=1, seed=n, max_tokens=300
+                f"Give {wish}, as JSON.", format=schema, temperature=1, seed=n, max_tokens=150
             )
             for n, (wish, schema) in enumerate(SCHEMAS.items())
         ]

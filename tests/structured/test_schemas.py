@@ -1,15 +1,19 @@
 """What `format` takes and refuses. None of this needs a model."""
 
+import json
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import Annotated, Literal
 
+import jsonschema
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 
 from mlx_runner import RequestError
 from mlx_runner.options import checked
+from mlx_runner.text.grammar import grammar_of, json_rule
 
 
 class Cat(pydantic.BaseModel):
@@ -93,6 +97,29 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(value, reason):
     with pytest.raises(RequestError, match=reason) as refusal:
         checked({"format": value}, chat=True)
     assert "\n" not in str(refusal.value) and "%json" not in str(refusal.value)
+
+
+YEARS = [f"{year:04}" for year in (0, 1, 4, 400, 1900, 1996, 2000, 2023, 2024, 2100)]
+DATES = [f"{y}-{m:02}-{d}" for y in YEARS for m in range(1, 13) for d in ("01", 28, 29, 30, 31)]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("date", DATES),
+        ("date-time", [f"{day}T23:59:{second}Z" for day in DATES for second in (59, 60)]),
+        ("time", ["12:00:59.5+01:00", "12:00:60Z"]),
+        ("hostname", [".".join(["a" * 50] * labels) for labels in (4, 5)]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_string_format_allows_just_what_is_valid(name, values):
+    grammar = grammar_of([json_rule({"type": "string", "format": name})])
+    matcher, judge = LLMatcher(LLTokenizer("byte"), grammar), jsonschema.Draft202012Validator
+    for value in values:
+        text = list(json.dumps(value).encode())
+        is_allowed = matcher.validate_tokens(text) == len(text)
+        assert is_allowed == judge.FORMAT_CHECKER.conforms(value, name), value
 
 
 def test_nothing_heavy_is_imported_until_it_is_used():
