@@ -4,10 +4,12 @@ import ctypes
 import fcntl
 import os
 import signal
+import sys
 import threading
 import time
 
 POLL_SECONDS = 0.5
+PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(lifeline: int, parent: int) -> None:
@@ -18,6 +20,10 @@ def die_with_parent(lifeline: int, parent: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A mask is inherited from the parent.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
+    # A suspended worker must wake to die. Both systems wake an orphaned process group, but Linux
+    # misses one whose suspension was still on its way.
+    if sys.platform == "linux":
+        libc.prctl(PR_SET_PDEATHSIG, int(signal.SIGCONT))
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
 
 

@@ -264,6 +264,6 @@ def test_no_worker_outlives_a_killed_parent(thinker, number, forked):
     with host(thinker, 60_000, forked) as process:
         (worker,) = workers(process.pid)
         worker.send_signal(number)
-        time.sleep(0.2)
+        time.sleep(0.2 if number == HOLD_THE_GIL else 0)
         process.kill()
         wait_for(lambda: is_gone(worker), seconds=20)
