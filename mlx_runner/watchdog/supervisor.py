@@ -207,6 +207,7 @@ class Supervisor:
                 worker.clock.allowance = allowance
             case Prefilled(id, done, _, cached) if worker.prefilled.get(id, done) != done:
                 worker.clock.progress()
+                worker.clock.allowance = 0  # That long step is over.
                 worker.prefilled[id] = done
                 reports.log_prefill(event)
                 if not self._open[id].tokens:
