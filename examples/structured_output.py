@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 import mlx_runner
 
 
-class Pet(BaseModel, extra="forbid"):
+class Pet(BaseModel):
     name: str = Field(max_length=20)
     species: Literal["cat", "dog", "parrot"]
     age: int = Field(ge=0, le=100)

@@ -13,8 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from mlx_runner.errors import Error, RequestError
+from mlx_runner.text.narrowing import narrowed
 from mlx_runner.text.schema import Schema, subschemas
-from mlx_runner.text.string_formats import with_exact_formats
 
 # One space, or a new line and its indent. A model that may write any amount can do so forever.
 WHITESPACE = r" |\n[ \t]{0,32}"
@@ -41,7 +41,7 @@ def literal(text: str) -> str:
 def json_rule(schema: Schema, *, lenient: bool = False) -> str:
     """With `lenient`, keywords that cannot be enforced are passed over."""
     options = {"whitespace_pattern": WHITESPACE, "lenient": lenient}
-    return "%json " + json.dumps(with_exact_formats(schema) | {"x-guidance": options})
+    return "%json " + json.dumps(narrowed(schema) | {"x-guidance": options})
 
 
 def checked_rule(name: str, schema: Schema) -> str:

@@ -192,7 +192,9 @@ def test_fifty_schemas_at_temperature_one():
             for n, (wish, schema) in enumerate(SCHEMAS.items())
         ]
         replies = [stream.result() for stream in streams]
-        square = model.chat("Describe a square.", format=Square, temperature=0).result()
+        square = model.chat(
+            "Describe a square.", format=Square, temperature=0, max_tokens=50
+        ).result()
     finished = [
         p for p in zip(replies, SCHEMAS.values(), strict=True) if p[0].finish_reason == "stop"
     ]

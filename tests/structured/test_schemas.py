@@ -122,6 +122,27 @@ def test_a_string_format_allows_just_what_is_valid(name, values):
         assert is_allowed == judge.FORMAT_CHECKER.conforms(value, name), value
 
 
+A, B = {"properties": {"a": {}}}, {"properties": {"b": {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "allows_b"),
+    [
+        (A, False),
+        ({"anyOf": [A, {"type": "null"}]}, False),
+        ({"type": "object"}, True),
+        (A | {"additionalProperties": True}, True),
+        (A | {"required": ["b"]}, True),
+        ({"allOf": [A, B]}, True),
+        (A | {"anyOf": [B]}, True),
+    ],
+)
+def test_an_object_gets_unlisted_keys_only_if_the_schema_may_need_them(schema, allows_b):
+    matcher = LLMatcher(LLTokenizer("byte"), grammar_of([json_rule(schema)]))
+    text = list(b'{"a": 1, "b": 2}')
+    assert (matcher.validate_tokens(text) == len(text)) == allows_b
+
+
 def test_nothing_heavy_is_imported_until_it_is_used():
     program = (
         "import sys, mlx_runner.cli, mlx_runner.engine.writer;"
