@@ -13,6 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 import mlx_runner
 from mlx_runner.checkpoints.locate import locate
 from tests.serving import Server
@@ -50,11 +52,16 @@ def seconds(work: Callable[[], None]) -> float:
     return time.perf_counter() - started
 
 
+def processor_seconds(server: Server) -> float:
+    times = psutil.Process(server.process.pid).cpu_times()
+    return times.user + times.system
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default=SMOLLM2)
     parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=32)
     settings = parser.parse_args()
     folder, tokens = locate(settings.model).path, settings.tokens
 
@@ -71,15 +78,17 @@ def main() -> None:
             direct = partial(through_api, model, tokens, clients)
             served = partial(through_server, server, path, body, clients)
             direct(), served()
-            pairs = []
+            pairs, used = [], processor_seconds(server)
             for turn in range(settings.pairs):
                 times = {work: seconds(work) for work in (direct, served)[:: -1 if turn % 2 else 1]}
                 pairs.append((times[direct], times[served]))
+            own = (processor_seconds(server) - used) / settings.pairs / clients
             low, middle, high = statistics.quantiles([(b / a - 1) * 100 for a, b in pairs])
             print(
                 f"{path}, {'streamed' if stream else 'whole'}, {clients} at once: "
                 f"API {statistics.median(a for a, _ in pairs):.3f} s, "
-                f"server {middle:+.1f}% (quartiles {low:+.1f}% and {high:+.1f}%)",
+                f"server {middle:+.1f}% (quartiles {low:+.1f}% and {high:+.1f}%), "
+                f"its own processor time {own * 1000:.0f} ms a request",
                 flush=True,
             )
 
