@@ -6,10 +6,14 @@ Nothing here comes from mlx_runner. `reference/make_gguf.py` has llama.cpp run t
 import base64
 import json
 import re
+import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
+
+FIXTURES = Path(__file__).parent / "reference" / "gguf"
 
 Type, Kind = gguf.GGMLQuantizationType, gguf.TokenType
 
@@ -19,6 +23,11 @@ ARCHITECTURES = {
     "qwen3_5_moe": gguf.MODEL_ARCH.QWEN35MOE,
     "kimi_linear": gguf.MODEL_ARCH.KIMI_LINEAR,
 }
+
+
+def recorded(name):
+    """What a peer answered."""
+    return json.loads((FIXTURES / f"{name}.json").read_text())
 
 
 def write_gguf(path, metadata, tensors, **writer_options):
@@ -67,6 +76,48 @@ def converted(folder):
         stored |= load_file(path)
     metadata = settings(config) | vocabulary(folder, config)
     return metadata, dict(renamed(stored, config))
+
+
+def with_kimi_heads_equal(folder):
+    """llama.cpp wants as many attention heads as delta heads, so the tiny Kimi loses one."""
+    metadata, tensors = converted(folder)
+    config = read_config(folder)
+    heads, kept = config["num_attention_heads"], config["linear_attn_config"]["num_heads"]
+    for layer in config["linear_attn_config"]["full_attn_layers"]:
+        for part, axis in (("q", 0), ("k_b", 0), ("v_b", 0), ("output", 1)):
+            name = f"blk.{layer - 1}.attn_{part}.weight"
+            tensors[name] = np.concatenate(np.split(tensors[name], heads, axis)[:kept], axis)
+    return metadata | {"kimi-linear.attention.head_count": kept}, tensors
+
+
+def as_peers_take_it(folder, scratch):
+    """A tiny Qwen without its stand-in for vision, and with keys cut to the size of its values."""
+    config = json.loads((folder / "config.json").read_text())
+    if not config.pop("vision_config", None):
+        return folder
+    copy, text = shutil.copytree(folder, scratch / f"{folder.name}-square"), config["text_config"]
+    old, new = text["linear_key_head_dim"], text["linear_value_head_dim"]
+    key_rows, tensors = 2 * text["linear_num_key_heads"] * old, {}
+    for name, values in load_file(copy / "model.safetensors").items():
+        if "in_proj_qkv" in name or "conv1d" in name:
+            values = values[[r for r in range(len(values)) if r >= key_rows or r % old < new]]
+        if "visual" not in name:
+            tensors[name] = values
+    save_file(tensors, copy / "model.safetensors")
+    text["linear_key_head_dim"] = new
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def hard_text():
+    """Many scripts, code, and the places where the rules for splitting words differ."""
+    return (FIXTURES.parent / "corpus.txt").read_text("utf-8") + (
+        "I'M sure they'LL say it's 1234567.89% of HTTPServer's camelCase\r\n\r\n  \t x  \n"
+        "def f(x):\n\treturn x**2 + a[i]->b | ~c  # $5 <= 10^3 `q`\n\n\n    y = {'k': None};\n"
+        "cafe\u0301 नमस्ते दुनिया ภาษาไทย مرحبا ١٢٣٤ "
+        "你好，世界abc漢字 カタカナ 한국어 Привет ½ 👩‍👩‍👧 🙂\u00a0"
+        "<think> <s>[INST]</s> x<|im_end|>y <|eot_id|> trailing   "
+    )
 
 
 def read_config(folder):

@@ -27,7 +27,7 @@ def download(name: HubName) -> Path:
     """The model's folder, or its first GGUF file."""
     log.info("Downloading %s", name)
     with _explained(name.repository):
-        files = huggingface_hub.list_repo_files(name.repository)
+        files = huggingface_hub.HfApi().list_repo_files(name.repository)
         has_safetensors = any(file.endswith(".safetensors") for file in files)
         if name.tag or (hub_cache.gguf_tags(files) and not has_safetensors):
             parts = [_fetch(name, part) for part in part_names(_choose_gguf(name, files))]

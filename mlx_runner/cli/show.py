@@ -44,7 +44,10 @@ def describe(
         verdict = f"only up to {memory['longest_context']:,} tokens"
     return [
         ("Path", str(checkpoint.path)),
-        ("Architecture", f"{FAMILY_NAMES[config.family]}, {layers} layers{experts}"),
+        (
+            "Architecture",
+            f"{FAMILY_NAMES[config.family]}, {layers} layer{'s' * (layers > 1)}{experts}",
+        ),
         ("Parameters", f"{total:,}"),
         ("Quantisation", ", ".join(shares)),
         ("Context", f"{config.context:,} tokens"),

@@ -81,9 +81,9 @@ class BytePairs(_GgufTokenizer):
         ]
         model = tokenizers.models.BPE(ids, merges, ignore_merges=splitting.whole_words_first)
         steps = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in splitting.patterns]
-        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         self._tokenizer = tokenizers.Tokenizer(model)
-        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, spelling])
 
     def _encode_plain(self, text: str) -> list[int]:
         # The batch call is the one that lets other threads run meanwhile.

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from mlx_runner.checkpoints.gguf.header import Header, read_header
+from mlx_runner.checkpoints.gguf.header import Header, Placed, read_header
 from mlx_runner.errors import LoadError
 
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
@@ -28,15 +28,16 @@ def read_parts(paths: Sequence[Path]) -> Header:
     for number, path in enumerate(paths, 1):
         if len(paths) > 1 and not path.exists():
             raise LoadError(f"Part {number} of {len(paths)} of the model is missing: {path}.")
-    first, tensors = None, {}
+    first: Header | None = None
+    tensors: dict[str, Placed] = {}
     for index, path in enumerate(paths):
         part = read_header(path)
         first = first or part
         place, count = part.metadata.get("split.no", 0), part.metadata.get("split.count") or 1
         if (place, count) != (index, len(paths)):
-            number = place + 1 if type(place) is int else "?"
+            found = place + 1 if type(place) is int else "?"
             raise LoadError(
-                f"{path} is part {number} of {count!s:.20} of a split model, but was found as "
+                f"{path} is part {found} of {count!s:.20} of a split model, but was found as "
                 f"part {index + 1} of {len(paths)}. Keep all parts in one folder, with names "
                 "like NAME-00001-of-00002.gguf."
             )

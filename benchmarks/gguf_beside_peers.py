@@ -1,0 +1,122 @@
+"""SmolLM2 as `ollama create` converts it: token ids, greedy replies and perplexity.
+
+It needs ollama and llama.cpp on the PATH, and writes only to a temporary folder.
+
+python benchmarks/gguf_beside_peers.py [--sentencepiece tokenizer.model]
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import mlx_runner
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.engine.loading import load_model
+from mlx_runner.models.state import State
+from mlx_runner.protocol import Load
+from mlx_runner.text.prompter import Prompter
+from mlx_runner.text.splitting import SPLITTINGS
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests import gguf_files
+from tests.reference.gguf_peers import llama_tokenize, ollama
+
+QUESTIONS = [
+    "What is the capital of France?",
+    "Write a Python function that reverses a string.",
+    "Why is the sky blue?",
+    "Count from one to twenty in words.",
+]
+PASSAGE = (
+    "The river rose in the night, and by morning the lower fields were under water. The farmer "
+    "moved his sheep to the hill behind the house and waited for the rain to stop. When it did, "
+    "three days later, he walked down to see what was left of the barley."
+)
+
+
+def compare_replies(server, name: str) -> None:
+    prompter = Prompter(locate(name))
+    with mlx_runner.load(name, device="cpu") as model:
+        for question in QUESTIONS:
+            prompt = prompter.chat(question, None).tokens
+            theirs = server.greedy(name, model.detokenize(prompt), 32)
+            assert theirs["prompt_eval_count"] == len(prompt)
+            ours = model.complete(prompt, max_tokens=32, temperature=0, logprobs=2).result()
+            pieces = [step["token"] for step in theirs["logprobs"]]
+            pairs = enumerate(zip(pieces, ours.tokens, strict=False))
+            fork = next((i for i, (piece, t) in pairs if piece != model.detokenize([t])), None)
+            if fork is None:
+                print(f"{name}: all {len(pieces)} tokens equal")
+            else:
+                margin = np.ptp(list(ours.logprobs[fork].values()))
+                print(
+                    f"{name}: equal up to token {fork}, where our best two are {margin:.3f} apart"
+                )
+
+
+def perplexity(source: Path, device: str) -> float:
+    checkpoint = locate(source)
+    tokens = Prompter(checkpoint).encode(PASSAGE)
+    model, *_ = load_model(Load(checkpoint, device, 512, None))
+    xp, state, count = model.kernels.xp, State(model.layout), len(tokens) - 1
+    state.reserve(count)
+    logits = np.array(
+        model(xp.array(tokens[:-1]), [(state, count)], range(count)).astype(xp.float32)
+    )
+    return float(
+        np.exp((np.logaddexp.reduce(logits, -1) - logits[range(count), tokens[1:]]).mean())
+    )
+
+
+def compare_ids(label: str, vocabulary: dict, scratch: Path) -> None:
+    """The vocabulary goes into the tiny Llama, with an embedding to match."""
+    metadata, tensors = gguf_files.converted(gguf_files.FIXTURES.parent / "checkpoints" / "llama")
+    metadata = {key: value for key, value in metadata.items() if "tokenizer" not in key}
+    rows = len(vocabulary["tokenizer.ggml.tokens"])
+    tensors["token_embd.weight"] = np.zeros((rows, 64), np.float16)
+    path = gguf_files.write_gguf(scratch / f"{label}.gguf", metadata | vocabulary, tensors)
+    text = Path(argparse.__file__).read_text()[:20_000] + gguf_files.hard_text()
+    ours = Prompter(locate(path)).raw(text, 10**6).tokens
+    print(f"{label}: {len(ours)} ids, equal: {ours == llama_tokenize(path, text)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sentencepiece", help="also compare the ids of this tokenizer.model")
+    arguments = parser.parse_args()
+    original = locate("HuggingFaceTB/SmolLM2-135M-Instruct").path
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch, names = Path(temporary), ("smol:q8_0", "smol:q4_K_M")
+        os.environ["OLLAMA_MODELS"] = str(scratch / "store")
+        folder = shutil.copytree(
+            original, scratch / "original"
+        )  # Ollama refuses the cache's links.
+        with ollama(scratch / "store") as server:
+            for name in names:
+                server.create(name, f"FROM {folder}", "-q", name.partition(":")[2])
+                compare_replies(server, name)
+        for name in names:
+            metadata, tensors = gguf_files.read_gguf(path := locate(name).path)
+            twin = gguf_files.write_gguf(scratch / f"{path.name}.gguf", metadata, tensors)
+            figures = [
+                perplexity(*run) for run in ((twin, "cpu"), (path, "cpu"), (path, "mlx-cpu"))
+            ]
+            print(
+                "{} perplexity: float32 {:.3f}, cpu {:.3f}, mlx-cpu {:.3f}".format(name, *figures)
+            )
+        vocabulary = {key: value for key, value in metadata.items() if "tokenizer.ggml" in key}
+        vocabulary.pop("tokenizer.ggml.add_bos_token", None)  # Each rule has a default of its own.
+        for pre in SPLITTINGS:
+            compare_ids(pre, vocabulary | {"tokenizer.ggml.pre": pre}, scratch)
+        if arguments.sentencepiece:
+            own = gguf_files.sentencepiece_vocabulary(arguments.sentencepiece)
+            compare_ids("sentencepiece", gguf_files.tokenizer_keys(own), scratch)
+
+
+if __name__ == "__main__":
+    main()

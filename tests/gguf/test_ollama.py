@@ -1,0 +1,121 @@
+"""The store that `ollama create` wrote, and damaged copies of it."""
+
+import hashlib
+import json
+
+import pytest
+
+import mlx_runner
+from mlx_runner import LoadError, RequestError
+from mlx_runner.checkpoints.installed import installed
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.options import Recommended
+from mlx_runner.text.prompter import Prompter
+from tests.gguf_files import converted, write_gguf
+from tests.support import TINY
+
+LIBRARY = "manifests/registry.ollama.ai/library"
+
+
+def add_model(store, name, *layers, like="llama/latest"):
+    """A copy of a manifest with more layers: a kind, and its bytes or its digest."""
+    manifest = json.loads((store / LIBRARY / like).read_text())
+    for kind, content in layers:
+        digest = content
+        if isinstance(content, bytes):
+            digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+            (store / "blobs" / digest.replace(":", "-")).write_bytes(content)
+        media = f"application/vnd.ollama.image.{kind}"
+        manifest["layers"] = [layer for layer in manifest["layers"] if layer["mediaType"] != media]
+        manifest["layers"].append({"mediaType": media, "digest": digest})
+    path = store / LIBRARY / name.replace(":", "/")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\ufeff" + json.dumps(manifest, indent=1), newline="\r\n")
+    return name
+
+
+def prompt_of(name, messages):
+    prompter = Prompter(locate(name))
+    return prompter.tokenizer.vocabulary.decode(prompter.chat(messages, None).tokens)
+
+
+def test_a_model_runs_and_the_store_is_not_written(store):
+    before = {path: path.stat().st_mtime_ns for path in store.rglob("*")}
+    with mlx_runner.load("qwen", device="cpu") as model:
+        assert model.chat("Hi", max_tokens=3, temperature=0).result().tokens
+    assert {path: path.stat().st_mtime_ns for path in store.rglob("*")} == before
+
+
+def test_names(store):
+    names = ["qwen:latest", "QWEN", "library/qwen", "registry.ollama.ai/library/qwen:latest"]
+    assert {locate(name).path for name in names} == {locate("qwen").path}
+    with pytest.raises(LoadError, match="Did you mean qwen:latest"):
+        locate("qwen:lates")
+    here = [model for model in installed() if model.origin == "ollama"]
+    assert [m.name for m in here] == [
+        *("llama:latest", "qwen-moe:latest", "qwen:latest", "someone/tuned:v1")
+    ]
+    assert all(locate(m.name).path == m.path and m.size == m.path.stat().st_size for m in here)
+
+
+def test_a_catalog_name_is_found_in_the_store_and_keeps_its_own_parameters(store):
+    name = add_model(store, "qwen3.5:2b", ("params", b'{"top_p": 0.5}'), like="qwen/latest")
+    assert locate(name).path == locate("qwen").path
+    advice = Recommended.read(locate(name))
+    assert (advice.answering["top_p"], advice.thinking["top_p"]) == (0.5, 0.5)
+    assert advice.answering["top_k"] == 20
+
+
+def test_a_modelfile(store):
+    checkpoint = locate("someone/tuned:v1")
+    advice = Recommended.read(checkpoint).answering
+    assert {"temperature": 0.25, "top_k": 7, "repetition_penalty": 1.5}.items() <= advice.items()
+    prompter = Prompter(checkpoint)
+    assert prompter.tokenizer.controls["<|start_header_id|>"] in prompter.end_tokens
+    system = {"role": "system", "content": "Say {{ 7 * 7 }} and {% raw %}."}
+    turns = [{"role": "user", "content": "Ping"}, {"role": "assistant", "content": "Pong"}]
+    question, own = {"role": "user", "content": "Hi"}, system | {"content": "Mine"}
+    assert prompt_of("someone/tuned:v1", "Hi") == prompt_of("llama", [system, *turns, question])
+    with_own = prompt_of("someone/tuned:v1", [own, question])
+    assert with_own == prompt_of("llama", [own, *turns, question])
+
+
+def test_a_go_template_shows_the_format(store, tmp_path):
+    metadata, tensors = converted(TINY / "llama")
+    bare = write_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": None}, tensors)
+
+    def with_template(go):
+        return add_model(store, "go:x", ("model", bare.read_bytes()), ("template", go))
+
+    chatml = "<|begin_of_text|><|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert prompt_of(with_template(b"<|im_start|>user\n{{ .Prompt }}"), "Hi") == chatml
+    assert "<|start_header_id|>user" in prompt_of(with_template(b"{{ .Prompt }}"), "Hi")
+    with pytest.raises(RequestError, match="no chat template"):
+        prompt_of(with_template(b"USER: {{ .Prompt }} ASSISTANT:"), "Hi")
+
+
+@pytest.mark.parametrize(
+    ("layer", "complaint"),
+    [
+        (("adapter", b"GGUF"), "kind 'adapter', which is not supported"),
+        (("tensor", b""), "kind 'tensor'"),
+        (("model", "sha256:" + "0" * 64), "model blob of bad:x is missing"),
+        (("model", "sha256:../../outside"), "is not a SHA-256"),
+        (("system", "../outside"), "is not a SHA-256"),
+        (("model", b"not a model at all"), "not a GGUF file"),
+        (("params", b"{"), "not valid JSON"),
+        (("params", b'{"stop": [1]}'), "list of strings"),
+        (("messages", b"[1]"), "a role and a content"),
+    ],
+)
+def test_a_bad_layer_is_refused_by_name(layer, complaint, store):
+    with pytest.raises(LoadError, match=complaint):
+        locate(add_model(store, "bad:x", layer))
+
+
+def test_a_truncated_blob(store):
+    blob = locate("llama").path
+    blob.write_bytes(blob.read_bytes()[:-1])
+    with pytest.raises(LoadError, match="truncated"):
+        locate("llama")
+    assert "llama:latest" not in [model.name for model in installed()]
