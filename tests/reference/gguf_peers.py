@@ -92,6 +92,7 @@ def ollama(store):
                     "repeat_penalty": 1,
                     "num_predict": tokens,
                     "num_ctx": 512,
+                    "num_thread": 1,
                 }
                 order = {"model": name, "prompt": prompt, "raw": True, "stream": False}
                 return ask("api/generate", order | {"options": options, "logprobs": True})

@@ -83,11 +83,16 @@ class BlockRow:
         self.kind, self.type = encoding.blocks, BLOCK_TYPES[encoding.blocks]
         self.nbytes = width // self.type.weights * self.type.nbytes
         self.blocks = Pointer.at(addresses[0]) + index * self.nbytes
+        self.factors = Floats.on_stack(2 * LANES)
 
     def decode(self, column: Value, count: int) -> Iterator[tuple[Value, int, Value]]:
-        block, factors = Block(self._block_at(column), self.kind), Floats.on_stack(2 * LANES)
-        block.store_factors(factors)
-        for index, vector in enumerate(block.vectors(factors)):
+        block = Block(self._block_at(column), self.kind)
+        block.store_factors(self.factors)
+        if self.type.weights > self.type.group_size:
+            # A load spreads a factor over the lanes for free. Without this, LLVM would hold them
+            # in registers, shuffle them, and interleave the rows until it runs out of registers.
+            self.factors.fence()
+        for index, vector in enumerate(block.vectors(self.factors)):
             yield column + index * LANES, LANES, vector
 
     def prefetch(self, column: Value, count: int, distance: int) -> None:

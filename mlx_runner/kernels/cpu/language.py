@@ -151,6 +151,11 @@ class Pointer:
         kind = ir.VectorType(element, count) if count else element
         return Value(emit().load(self.address, typ=kind, align=1))
 
+    def fence(self) -> None:
+        """Make the compiler forget what lies here and elsewhere in memory. It costs nothing."""
+        signature = ir.FunctionType(VOID, [ADDRESS])
+        emit().asm(signature, "", "r,~{memory}", [self.address], side_effect=True)
+
     def prefetch(self) -> None:
         for_reading, into_first_level, data = (ir.Constant(WORD, flag) for flag in (0, 3, 1))
         call("llvm.prefetch.p0", VOID, self.address, for_reading, into_first_level, data)

@@ -54,6 +54,8 @@ def dot_products(
     row_count, end = block[ROW_COUNT], job[FIRST_TOKEN] + job[TOKEN_COUNT]
     out += block[FIRST_OUTPUT]
     height = (8 if together == 1 else 4) if HOST.wide_registers else 4 // together
+    if encoding.group_size == 256:  # Eight blocks of a K type make a loop too long to run well.
+        height = min(height, 4)
 
     # Memory delivers most to a few readers that each go straight on, so the rows that are read
     # together lie far apart. Past an edge, the last row or token is simply computed again.
