@@ -44,19 +44,20 @@ def compare_replies(server, name: str) -> None:
     with mlx_runner.load(name, device="cpu") as model:
         for question in QUESTIONS:
             prompt = prompter.chat(question, None).tokens
-            theirs = server.greedy(name, model.detokenize(prompt), 32)
-            assert theirs["prompt_eval_count"] == len(prompt)
             ours = model.complete(prompt, max_tokens=32, temperature=0, logprobs=2).result()
-            pieces = [step["token"] for step in theirs["logprobs"]]
-            pairs = enumerate(zip(pieces, ours.tokens, strict=False))
-            fork = next((i for i, (piece, t) in pairs if piece != model.detokenize([t])), None)
-            if fork is None:
-                print(f"{name}: all {len(pieces)} tokens equal")
-            else:
-                margin = np.ptp(list(ours.logprobs[fork].values()))
-                print(
-                    f"{name}: equal up to token {fork}, where our best two are {margin:.3f} apart"
-                )
+            for peer in (name, f"{name}-float32"):
+                theirs = server.greedy(peer, model.detokenize(prompt), 32)
+                assert theirs["prompt_eval_count"] == len(prompt)
+                pieces = [step["token"] for step in theirs["logprobs"]]
+                pairs = enumerate(zip(pieces, ours.tokens, strict=False))
+                fork = next((i for i, (text, t) in pairs if text != model.detokenize([t])), None)
+                if fork is None:
+                    print(f"{peer}: all {len(pieces)} tokens equal")
+                else:
+                    margin = np.ptp(list(ours.logprobs[fork].values()))
+                    print(
+                        f"{peer}: forks at token {fork}, where our best two are {margin:.2f} apart"
+                    )
 
 
 def perplexity(source: Path, device: str) -> float:
@@ -99,16 +100,14 @@ def main() -> None:
         with ollama(scratch / "store") as server:
             for name in names:
                 server.create(name, f"FROM {folder}", "-q", name.partition(":")[2])
+                metadata, tensors = gguf_files.read_gguf(path := locate(name).path)
+                twin = gguf_files.write_gguf(scratch / f"{path.name}.gguf", metadata, tensors)
+                # Ollama rounds activations to 8 bits, unless the weights are floats.
+                server.create(f"{name}-float32", f"FROM {twin}")
                 compare_replies(server, name)
-        for name in names:
-            metadata, tensors = gguf_files.read_gguf(path := locate(name).path)
-            twin = gguf_files.write_gguf(scratch / f"{path.name}.gguf", metadata, tensors)
-            figures = [
-                perplexity(*run) for run in ((twin, "cpu"), (path, "cpu"), (path, "mlx-cpu"))
-            ]
-            print(
-                "{} perplexity: float32 {:.3f}, cpu {:.3f}, mlx-cpu {:.3f}".format(name, *figures)
-            )
+                runs = (twin, "cpu"), (path, "cpu"), (path, "mlx-cpu")
+                figures = (f"{perplexity(*run):.3f}" for run in runs)
+                print(f"{name} perplexity in float32, on cpu, on mlx-cpu:", *figures)
         vocabulary = {key: value for key, value in metadata.items() if "tokenizer.ggml" in key}
         vocabulary.pop("tokenizer.ggml.add_bos_token", None)  # Each rule has a default of its own.
         for pre in SPLITTINGS:

@@ -11,7 +11,6 @@ from mlx_runner.errors import LoadError
 from mlx_runner.text.gguf_settings import GgufSettings
 from mlx_runner.text.gguf_tokenizers import read_gguf_tokenizer
 from mlx_runner.text.settings import TextSettings
-from mlx_runner.text.splitting import KIMI
 from mlx_runner.text.tokenizer import BREAK, Tokenizer
 from mlx_runner.text.vocabulary import Vocabulary
 
@@ -104,6 +103,13 @@ class SentencePieceTokenizer(Tokenizer):
 class KimiTokenizer(Tokenizer):
     """tiktoken.model lists only the ranks. Kimi keeps the rest in Python, which we never run."""
 
+    UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+    LEAD, CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    PATTERN = (
+        rf"\p{{Han}}+|{LEAD}{UPPER}*{LOWER}+{CONTRACTION}|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
     LONGEST_RUN = 400_000  # Characters at once. The regex engine overflows on much longer runs.
 
     def __init__(self, listing: str, settings: TextSettings) -> None:
@@ -116,7 +122,7 @@ class KimiTokenizer(Tokenizer):
         if sorted(ranks.values()) != list(range(len(ranks))):
             raise ValueError("its ranks do not count up from zero")
         self._encoding = tiktoken.Encoding(
-            "kimi", pat_str=KIMI, mergeable_ranks=ranks, special_tokens={}
+            "kimi", pat_str=self.PATTERN, mergeable_ranks=ranks, special_tokens={}
         )
         pieces = [piece.decode("latin-1") for piece in sorted(ranks, key=ranks.__getitem__)]
         added, hidden, _ = settings.sort_added(settings.added_tokens())

@@ -1,5 +1,9 @@
 """Every tensor type against the `gguf` package's own decoding."""
 
+import os
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from mlx_runner.checkpoints.repacking import affine_bytes
 from mlx_runner.checkpoints.tensor import Encoding, Tensor
 from mlx_runner.kernels import kernels_for
 from tests.gguf_files import Type
+from tests.support import ROOT
 
 REGROUPED = {"Q2_K": 5, "Q3_K": 6, "Q6_K": 8}  # MLX has no exact form. The bits that they get.
 
@@ -66,3 +71,36 @@ def test_products_and_experts(kind, device):
         for found in (matrix(on_device), routed[:, ::-1].reshape(tokens, -1)):
             assert found.dtype == kernels.dtype
             assert np.std(np.array(found) - wanted) < tolerance * np.std(wanted)
+
+
+# Apple's processors have no AVX-512. Decode without it here, and compile for them as well.
+AS_ON_A_MAC = """
+import llvmlite.binding as llvm
+import numpy as np
+
+features = llvm.get_host_cpu_features()
+features.update({name: False for name in features if name.startswith("avx512")})
+llvm.get_host_cpu_features = lambda: features
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+from mlx_runner.kernels.cpu import compiler
+from tests.gguf.test_types import BLOCK_TYPES, kernels_for, random_matrix
+
+def compile_for_both(module, target, real=compiler.compile_module):
+    code = real(module, compiler.Target("arm64-apple-darwin", "apple-m1", ""))
+    assert code[:8] == bytes.fromhex("cffaedfe0c000001"), "not Mach-O for arm64"
+    return real(module, target)
+
+compiler.compile_module = compile_for_both
+for kind in BLOCK_TYPES:
+    tensor, weights = random_matrix(kind, 9, 512)
+    x = np.random.default_rng(0).random((1, 512), np.float32)
+    found = kernels_for("cpu", "float32").linear([tensor])(x)
+    np.testing.assert_allclose(found, x @ weights.T, atol=1e-3)
+"""
+
+
+@pytest.mark.slow
+def test_the_decoders_are_portable(tmp_path):
+    environment = os.environ | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", AS_ON_A_MAC], env=environment, cwd=ROOT, check=True)
