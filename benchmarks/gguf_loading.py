@@ -42,9 +42,21 @@ import mlx_runner
 started = time.perf_counter()
 with mlx_runner.load(sys.argv[1], device=sys.argv[2]) as model:
     print(time.perf_counter() - started)
-    model.complete(range(10, 10 + int(sys.argv[3])), max_tokens=1).result()
+    model.complete(range(10, 74), max_tokens=1).result()
 whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
 print(sum(resource.getrusage(who).ru_maxrss for who in whose))
+"""
+
+# On mlx-cpu, the first step of a 2B takes far longer than its load, and would hide it.
+WEIGHTS_ONLY = """
+import resource, sys, time
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.engine.loading import load_model
+from mlx_runner.protocol import Load
+
+started = time.perf_counter()
+load_model(Load(locate(sys.argv[1]), sys.argv[2], 2048, None))
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
@@ -108,7 +120,13 @@ def write_2b() -> None:
 def measure(source: str, device: str, runs: int) -> None:
     path = locate(source).path
     size = sum(file.stat().st_size for file in (weight_files(path) if path.is_dir() else [path]))
-    command = [sys.executable, "-c", CALLER, source, device, "64" if device == "cpu" else "1"]
+    command = [
+        sys.executable,
+        "-c",
+        WEIGHTS_ONLY if device == "mlx-cpu" else CALLER,
+        source,
+        device,
+    ]
     results = [subprocess.check_output(command).split() for _ in range(runs + 1)][1:]
     seconds = statistics.median(float(result[0]) for result in results)
     peak = max(int(result[1]) for result in results) * MAXRSS_UNIT

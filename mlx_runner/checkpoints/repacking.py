@@ -22,7 +22,7 @@ def affine_form(encoding: Encoding) -> Encoding:
         return encoding
     kind = BLOCK_TYPES[encoding.blocks]
     if kind.group_size < GROUP_SIZE:  # Two groups must share a scale, so the codes get finer.
-        return Encoding("float16", min(kind.bits + 3, 8), GROUP_SIZE)
+        return Encoding("float16", 6 if kind.bits < 6 else 8, GROUP_SIZE)
     # A K type's scale is a float16 times six bits, which only a float32 holds exactly.
     return Encoding("float32" if kind.weights > GROUP_SIZE else "float16", kind.bits, GROUP_SIZE)
 

@@ -131,5 +131,5 @@ def test_a_split_model_through_the_worker(device, tmp_path):
 def test_the_repacked_size_counts_against_the_memory_limit():
     path = FIXTURES / "wide-Q2_K.gguf"
     order = Load(locate(path), "mlx-cpu", 64, 2 * path.stat().st_size)
-    with pytest.raises(mlx_runner.LoadError, match=r"weights take 3\d\d.\d kB, but"):
+    with pytest.raises(mlx_runner.LoadError, match=r"weights take 4\d\d.\d kB, but"):
         load_model(order)

@@ -15,7 +15,7 @@ from mlx_runner.kernels import kernels_for
 from tests.gguf_files import Type
 from tests.support import ROOT
 
-REGROUPED = {"Q2_K": 5, "Q3_K": 6, "Q6_K": 8}  # MLX has no exact form. The bits that they get.
+REGROUPED = {"Q2_K": 6, "Q3_K": 6, "Q6_K": 8}  # MLX has no exact form. The bits that they get.
 
 
 def random_matrix(kind, rows, width):
