@@ -51,6 +51,8 @@ class Config:
         """The language model's settings, which a multimodal checkpoint keeps one level down."""
         whole = cls(read_json(path), str(path))
         config = cls(whole.settings | whole.section("text_config").settings, str(path))
+        if (is_tied := whole.get("tie_word_embeddings")) is not None:  # The head is the whole's.
+            config.settings["tie_word_embeddings"] = is_tied
         if str(config.get("model_type")) not in FAMILIES:
             name = whole.get("model_type") or whole.get("architectures") or "unnamed"
             raise LoadError(

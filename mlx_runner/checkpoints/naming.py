@@ -15,13 +15,14 @@ RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"^(model\.|language_model\.)+", ""),
-        # Kimi-Linear, as published and as mlx-lm writes it.
+        # Kimi-Linear, as published, and as mlx-lm and transformers hold it.
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.w1\.", ".gate_proj."),
         (r"\.w3\.", ".up_proj."),
         (r"\.w2\.", ".down_proj."),
         (r"\.mlp\.e_score_correction_bias", ".mlp.gate.e_score_correction_bias"),
         (r"_conv\.conv\.", "_conv1d."),
+        (r"\.forget_gate\.", "."),
     ]
 ]
 
@@ -45,6 +46,11 @@ def canonical(stored: dict[str, Tensor], family: str) -> dict[str, Tensor]:
 
 
 def _unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if name.endswith(".self_attn.conv1d.weight") and tensor.shape:
+        rows = tensor.shape[0] // 3
+        for index, part in enumerate("qkv"):
+            yield name.replace("conv1d", f"{part}_conv1d"), tensor[index * rows :][:rows]
+        return
     match = STACKED_EXPERTS.fullmatch(name)
     if not match or len(tensor.shape) != 3:
         yield name, tensor

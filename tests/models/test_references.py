@@ -1,5 +1,7 @@
 """Tiny checkpoints against transformers, and their quantised conversions against mlx-lm."""
 
+import json
+
 import mlx.nn
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from mlx_runner.checkpoints.locate import locate
 from mlx_runner.engine.loading import load_model
 from mlx_runner.models.state import State
 from mlx_runner.protocol import Load
-from tests.support import TINY, expected, in_half_precision
+from tests.support import TINY, copy_of, expected, in_half_precision
 
 NAMES = sorted(path.name for path in TINY.iterdir() if (path / "expected.npz").exists())
 
@@ -89,3 +91,10 @@ def test_the_cpu_set_holds_nothing_in_mlx():
     model, *_ = load_model(Load(locate(TINY / "kimi-4bit"), "cpu", 64, None))
     assert not tree_flatten(model.parameters())
     assert mlx.core.get_active_memory() <= before
+
+
+def test_the_top_level_says_whether_the_head_is_tied(tmp_path):
+    text = json.loads((TINY / "qwen-moe" / "config.json").read_text())["text_config"]
+    text["tie_word_embeddings"] = True
+    folder = copy_of("qwen-moe", tmp_path, text_config=text, tie_word_embeddings=False)
+    assert errors(folder, "cpu", expected("qwen-moe"), longest=3).max() < 1e-3
