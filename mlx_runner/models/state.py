@@ -8,6 +8,7 @@ memory. Carries are replaced, never written to, so to snapshot them is just to k
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from mlx_runner.kernels import Array, Kernels
@@ -24,6 +25,11 @@ class Layout:
     carry_bytes: int = 0
     widest_activation: int = 0
     heads_with_scores: int = 0
+
+    @cached_property
+    def first_carries(self) -> tuple[Array, ...]:
+        """All sequences start from the same zeros, so one that waits its turn holds no memory."""
+        return tuple(self.kernels.xp.zeros(shape, dtype) for shape, dtype in self.carries)
 
     def add_history(self, heads: int, size: int) -> int:
         self.histories.append((heads, size))
@@ -58,7 +64,7 @@ class State:
         self.length = 0
         self.capacity = 0
         self.histories: list[Array] = [None] * len(layout.histories)
-        self.carries = [layout.kernels.xp.zeros(shape, dtype) for shape, dtype in layout.carries]
+        self.carries = list(layout.first_carries)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.length, tuple(self.carries))
