@@ -42,7 +42,7 @@ def own_microseconds(name: str) -> float:
             clock.tick(has_work=True)
             clock.progress()
             clock.deadline(None, 0)
-            ladder.progressed(time.monotonic())
+            ladder.progressed(0, time.monotonic())
         seconds, count = seconds + time.perf_counter() - started, count + len(tokens)
     return seconds / count * 1e6
 

@@ -91,6 +91,13 @@ class Decoded:
 
 
 @dataclass(frozen=True)
+class Cancelled:
+    """Until this comes, the worker may be stuck in a step that nobody waits for."""
+
+    id: int
+
+
+@dataclass(frozen=True)
 class Recovered:
     """The worker mended a fault by itself."""
 
@@ -107,7 +114,9 @@ class Fault:
     id: int | None = None
 
 
-Event = Preparing | Ready | Unloadable | Stepping | Prefilled | Decoded | Recovered | Fault
+Event = (
+    Preparing | Ready | Unloadable | Stepping | Prefilled | Decoded | Cancelled | Recovered | Fault
+)
 
 LENGTH_BYTES = 8
 

@@ -1,8 +1,10 @@
 """A reply as it is being written."""
 
+import queue
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from mlx_runner.errors import GenerationError
@@ -25,16 +27,16 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
+        changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
-            with self._transcript.changed:
-                self._transcript.changed.wait_for(self._can_take)
-                chunk = self._take()
+            while (taken := self._take(or_else=partial(changes.put, None))) is None:
+                changes.get()
         except KeyboardInterrupt:
             self.close()
             raise
-        if chunk is None:
+        if not taken:
             raise StopIteration
-        return chunk
+        return taken[0]
 
     def __aiter__(self) -> Self:
         return self
@@ -48,19 +50,16 @@ class Stream:
             with suppress(RuntimeError):  # The event loop may have closed.
                 loop.call_soon_threadsafe(changed.set)
 
-        while True:
-            with self._transcript.changed:
-                if self._can_take():
-                    if (chunk := self._take()) is None:
-                        raise StopAsyncIteration
-                    return chunk
-                changed.clear()
-                self._transcript.listeners.add(listen)
-            try:
+        try:
+            while (taken := self._take(or_else=listen)) is None:
                 await changed.wait()
-            except asyncio.CancelledError:
-                self.close()
-                raise
+                changed.clear()
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        if not taken:
+            raise StopAsyncIteration
+        return taken[0]
 
     def result(self) -> Reply:
         """Wait for the end. The reply is whole, with the chunks that were already read."""
@@ -82,17 +81,19 @@ class Stream:
             self.close()
             raise
 
-    def _can_take(self) -> bool:
-        return self._read < len(self._transcript.chunks) or self._transcript.has_ended
-
-    def _take(self) -> Chunk | None:
+    def _take(self, or_else: Callable[[], None]) -> list[Chunk] | None:
+        """The next chunk, or none at the end. If it is None, `or_else` is called at a change."""
         transcript = self._transcript
-        if self._read < len(transcript.chunks) and not self._is_closed:
-            self._read += 1
-            return transcript.chunks[self._read - 1]
-        if transcript.failure:
-            raise GenerationError(transcript.failure, transcript.reply())
-        return None
+        with transcript.lock:
+            if self._read < len(transcript.chunks) and not self._is_closed:
+                self._read += 1
+                return [transcript.chunks[self._read - 1]]
+            if transcript.failure:
+                raise GenerationError(transcript.failure, transcript.reply())
+            if transcript.has_ended:
+                return []
+            transcript.listeners.add(or_else)
+            return None
 
 
 def _cancel(transcript: Transcript, wake: Callable[[], None]) -> None:

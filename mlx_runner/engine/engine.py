@@ -87,7 +87,7 @@ class Engine:
         )
 
     def _forward(self, unread: dict[Sequence, Draw]) -> None:
-        work = self.scheduler.plan()
+        work = [(s, min(count, self._pace.most_tokens)) for s, count in self.scheduler.plan()]
         if not work:
             return
         self._send(Stepping(self._pace.begin([(s.computed, count) for s, count in work])))

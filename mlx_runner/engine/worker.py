@@ -12,7 +12,7 @@ from mlx_runner.engine.engine import Engine
 from mlx_runner.engine.loading import load_model, warm_up
 from mlx_runner.engine.memory import is_out_of_memory
 from mlx_runner.errors import LoadError
-from mlx_runner.protocol import Cancel, Event, Fault, Generate, Ready, Unloadable
+from mlx_runner.protocol import Cancel, Cancelled, Event, Fault, Generate, Ready, Unloadable
 from mlx_runner.watchdog.pace import Pace
 
 
@@ -62,5 +62,6 @@ def _work(channel: Channel) -> None:
                 engine.add(request)
             case Cancel(id):
                 engine.cancel(id)
+                channel.send(Cancelled(id))
             case None:
                 engine.step()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 from mlx_runner.results import IncidentAction
 
-HEALTHY_SECONDS = 30.0  # Progress this long after the last fault forgives all that came before.
+HEALTHY_SECONDS = 30.0  # Progress this long after the last fault forgives what came before.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 30.0, 3600.0
 SUSPECT_FROM = 2  # Faults. A request that has seen this many runs alone.
 
@@ -44,9 +44,10 @@ class Ladder:
         suspects = [request for request, n in self.strikes.items() if n >= SUSPECT_FROM]
         return [max(suspects)] if suspects else requests
 
-    def progressed(self, now: float) -> None:
+    def progressed(self, request: int, now: float) -> None:
+        """A token clears only its own request: another may be on its way to the same crash."""
         if (self.faults or self.strikes) and now - self._last_fault > HEALTHY_SECONDS:
-            self.strikes.clear()
+            self.forget(request)
             self._forgive()
 
     def completed(self, submitted: float) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 CONTEXT_PER_TOKEN = 2048  # To attend to this many tokens costs roughly what the weights do.
 MARGIN = 4  # On a step like one that was measured.
 MARGIN_WHEN_SCALED = 2  # Scaling up overestimates by itself, since tokens share each weight read.
+LARGEST_STRIDE = 24  # Times the largest step so far,
+SHORT_STEP_SECONDS = 4.0  # unless it would take less than this even so.
 FASTEST_SLOWDOWN = 2  # One step that was suspended, or compiled a kernel, must not set the pace.
 
 
@@ -14,6 +16,12 @@ class Pace:
         # The latest (cost, seconds) for each power of two.
         self._measured = {1: (1.0, seconds_for_one_token)}
         self._current: tuple[float, float, float] | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        """For one chunk. A deadline scaled up from a far smaller step would be far too long."""
+        cost, seconds = self._measured[max(self._measured)]
+        return int(cost * max(LARGEST_STRIDE, SHORT_STEP_SECONDS / max(seconds, 1e-6)))
 
     def begin(self, spans: Iterable[tuple[int, int]]) -> float:
         """The seconds allowed for a step that has these (position, count) spans."""

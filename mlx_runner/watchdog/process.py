@@ -16,6 +16,8 @@ from mlx_runner.protocol import Command, Event
 
 GRACE_SECONDS = 1.0  # Users report wired memory stranded by a hard kill, so TERM comes first.
 LAST_WORDS_BYTES = 16_000
+# Without this, a write to a dead worker would kill a program that has not ignored SIGPIPE.
+QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class WorkerProcess:
@@ -50,7 +52,7 @@ class WorkerProcess:
         """Write what the socket takes, and read what it has."""
         with suppress(BlockingIOError, ConnectionError):
             if self.unsent:
-                del self.unsent[: self.connection.send(self.unsent)]
+                del self.unsent[: self.connection.send(self.unsent, QUIETLY)]
         try:
             while data := self.connection.recv(1 << 16):
                 self._received += data

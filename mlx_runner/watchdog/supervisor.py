@@ -17,6 +17,7 @@ from dataclasses import replace
 from mlx_runner.errors import LoadError
 from mlx_runner.protocol import (
     Cancel,
+    Cancelled,
     Decoded,
     Event,
     Fault,
@@ -50,6 +51,11 @@ class Worker:
         self.knows_language = False
         self.is_ready = False
         self.prefilled: dict[int, int] = {}  # For each request that it has, the tokens computed.
+        self.cancelling: dict[int, Watchdog] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.prefilled or self.cancelling) or not self.is_ready
 
 
 class Supervisor:
@@ -138,6 +144,7 @@ class Supervisor:
                 self._ladder.forget(id)
                 if self._worker and self._worker.prefilled.pop(id, None) is not None:
                     self._worker.process.send(Cancel(id))
+                    self._worker.cancelling[id] = transcript.request.options.watchdog
 
     def _update_worker(self) -> None:
         goes_home = not self._open and self._ladder.retry_home(time.monotonic() - self._last_busy)
@@ -161,7 +168,7 @@ class Supervisor:
 
     def _wait(self) -> None:
         worker = self._worker
-        is_busy = self._open or (worker and not worker.is_ready)
+        is_busy = self._open or (worker and worker.has_work)
         with selectors.PollSelector() as selector:
             selector.register(self._ear, selectors.EVENT_READ)
             if worker:
@@ -172,7 +179,7 @@ class Supervisor:
                     self._ear.recv(4096)
 
     def _attend(self, worker: Worker) -> None:
-        has_work = worker.knows_language and (bool(worker.prefilled) or not worker.is_ready)
+        has_work = worker.knows_language and worker.has_work
         worker.clock.tick(has_work=has_work)
         had_ended = worker.process.has_ended  # Asked first, so that its last events are read.
         for event in worker.process.exchange():
@@ -187,6 +194,7 @@ class Supervisor:
 
     def _deadline(self, worker: Worker) -> float:
         watchdogs = [self._open[id].request.options.watchdog for id in worker.prefilled]
+        watchdogs += worker.cancelling.values()
         timeouts = {watchdog.stall_timeout for watchdog in watchdogs or [self._watchdog]}
         return min(worker.clock.deadline(timeout, self._ladder.faults) for timeout in timeouts)
 
@@ -194,14 +202,15 @@ class Supervisor:
         match event:
             case Decoded(id, chunk, logprobs, finish_reason):
                 worker.clock.progress()
-                self._ladder.progressed(time.monotonic())
+                self._ladder.progressed(id, time.monotonic())
                 if transcript := self._open.get(id):
                     if chunk.incident:
                         reports.log_incident(chunk.incident)
-                    with transcript.changed:  # Whoever sees the last chunk sees the end too.
+                    with transcript.lock:  # Whoever sees the last chunk sees the end too.
                         transcript.append(chunk, logprobs)
                         if finish_reason:
                             transcript.end(finish_reason)
+                            del worker.prefilled[id]
                             self._ladder.completed(transcript.submitted)
             case Stepping(allowance):  # Steps that run but deliver nothing are no progress.
                 worker.clock.allowance = allowance
@@ -212,6 +221,12 @@ class Supervisor:
                 reports.log_prefill(event)
                 if not self._open[id].tokens:
                     self._open[id].cached_tokens = cached
+            case Prefilled(id) if id in worker.cancelling:
+                worker.clock.progress()
+            case Cancelled(id):
+                del worker.cancelling[id]
+                if not worker.has_work:
+                    worker.clock.progress()
             case Preparing(device):
                 worker.clock.progress(is_preparing=True)
                 self._ladder.resolve(device)
@@ -237,7 +252,7 @@ class Supervisor:
     def _recover(self, worker: Worker, fault: Fault) -> None:
         reports.log_last_words(fault, self._stop_worker())
         affected = [self._open[id] for id in worker.prefilled if not self._open[id].has_ended]
-        if worker.is_ready and not affected:
+        if worker.is_ready and not affected and fault.kind != "stall":
             reports.log.info("%s while idle. The next request starts another.", fault.what)
             return
 

@@ -19,8 +19,9 @@ class Transcript:
         self.failure: str | None = None
         self.keeps_alive: object = None  # Until the end.
         self.submitted = time.monotonic()
-        # It is reentrant, as it must be: the garbage collector can cancel from anywhere.
-        self.changed = threading.Condition()
+        # Reentrant, since the garbage collector can cancel from anywhere. And no Condition,
+        # whose Python code Ctrl-C can interrupt with the lock held.
+        self.lock = threading.RLock()
         self.listeners: set[Callable[[], None]] = set()
         self._logprobs: list[dict[int, float]] = []
         self._first_token = self._last_token = self.submitted
@@ -33,7 +34,7 @@ class Transcript:
         return replace(self.request, delivered=tuple(self.tokens))
 
     def append(self, chunk: Chunk, logprobs: dict[int, float] | None = None) -> None:
-        with self.changed:
+        with self.lock:
             if self.has_ended:
                 return
             if chunk.tokens:
@@ -48,14 +49,14 @@ class Transcript:
 
     def end(self, finish_reason: FinishReason | None = None, failure: str | None = None) -> None:
         """Only the first call counts."""
-        with self.changed:
+        with self.lock:
             if not self.has_ended:
                 self.finish_reason, self.failure = finish_reason, failure
                 self.keeps_alive = None
                 self._notify()
 
     def reply(self) -> Reply:
-        with self.changed:
+        with self.lock:
             return Reply(
                 text="".join(chunk.text for chunk in self.chunks),
                 thinking="".join(chunk.thinking for chunk in self.chunks),
@@ -73,6 +74,5 @@ class Transcript:
             )
 
     def _notify(self) -> None:
-        self.changed.notify_all()
         while self.listeners:
             self.listeners.pop()()

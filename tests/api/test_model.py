@@ -199,6 +199,27 @@ def test_a_dropped_model_lives_only_as_long_as_its_requests(thinker):
     wait_for(lambda: is_gone(worker))
 
 
+INTERRUPTED_READER = """
+import signal, sys, mlx_runner
+model = mlx_runner.load(sys.argv[1], watchdog=mlx_runner.Watchdog(on_loop="ignore"))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+stream = model.complete("\\n", max_tokens=300)
+stream.result()
+for attempt in range(1000):
+    stream._read, stream._is_closed = 0, False
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 1e-5 * (1 + attempt % 20))
+        while True:
+            next(stream, None)
+    except KeyboardInterrupt:
+        assert not stream._transcript.lock._is_owned()
+"""
+
+
+def test_ctrl_c_never_leaves_a_lock_held(thinker):
+    assert subprocess.run([sys.executable, "-c", INTERRUPTED_READER, thinker]).returncode == 0
+
+
 def test_the_caller_never_imports_mlx_nor_the_worker_its_directory(tmp_path):
     (tmp_path / "numpy.py").write_text("raise SystemExit('code from the working directory ran')")
     script = (

@@ -211,6 +211,18 @@ def test_a_timeout_ends_a_request_even_on_a_frozen_worker():
     assert (reply.finish_reason, reply.incidents) == ("timeout", [])
 
 
+def test_a_stuck_worker_is_stopped_although_its_request_was_cancelled(wanted):
+    with load() as model:
+        (worker,) = workers()
+        worker.suspend()
+        stream = model.complete(PROMPT, **OPTIONS)
+        wait_for(lambda: model._supervisor._worker.prefilled)
+        stream.close()
+        wait_for(lambda: is_gone(worker))
+        reply = model.complete(PROMPT, **OPTIONS).result()
+    assert (reply.tokens, reply.incidents) == (wanted.tokens, [])
+
+
 def test_the_shortest_stall_timeout_in_a_batch_applies():
     with load() as model:
         workers()[0].suspend()

@@ -21,10 +21,18 @@ def now(monkeypatch):
 def test_the_ladder_resets_after_a_healthy_stretch():
     ladder = Ladder("gpu", fallback=True)
     assert ladder.climb([1], now=0) == "restarted"
-    ladder.progressed(now=100)
+    ladder.progressed(1, now=100)
     assert ladder.climb([1], now=101) == "restarted"
-    ladder.progressed(now=102)
+    ladder.progressed(1, now=102)
     assert ladder.climb([1], now=103) == "fell_back"
+
+
+def test_a_neighbours_progress_does_not_excuse_a_request():
+    ladder = Ladder("cpu", fallback=True)
+    for now in (0, 100, 200):
+        ladder.climb([1, 2], now)
+        ladder.progressed(2, now + 50)
+    assert (ladder.is_spent(1), ladder.is_spent(2)) == (True, False)
 
 
 def test_only_a_request_that_saw_no_fault_resets_the_ladder():
@@ -67,6 +75,12 @@ def test_a_slow_prefill_is_allowed_what_it_needs(now):
         now[0] += needs
         measured.end()
     assert measured.begin([(10, 1)]) < 10
+
+
+def test_first_chunks_are_small_where_their_deadline_would_be_long():
+    slow, quick = pace.Pace(0.1), pace.Pace(0.005)
+    assert slow.begin([(0, slow.most_tokens)]) < 10
+    assert quick.most_tokens >= 512
 
 
 def test_one_suspended_step_does_not_set_the_pace(now):
