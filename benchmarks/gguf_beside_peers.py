@@ -51,6 +51,8 @@ def compare_replies(server, name: str) -> None:
                 pieces = [step["token"] for step in theirs["logprobs"]]
                 pairs = enumerate(zip(pieces, ours.tokens, strict=False))
                 fork = next((i for i, (text, t) in pairs if text != model.detokenize([t])), None)
+                if fork is None and len(ours.tokens) > len(pieces) + 1:  # Ollama ended sooner.
+                    fork = len(pieces)
                 if fork is None:
                     print(f"{peer}: all {len(pieces)} tokens equal")
                 else:
