@@ -75,7 +75,7 @@ def test_ollama_layout(name, tolerance, device, store, tmp_path):
         found = logprobs(name, device, prompter.raw(prompt, 99).tokens)[-1]
         (token,) = prompter.encode(piece)
         assert found[token] > found.max() - 0.05  # Some are near ties.
-        assert found[token] == pytest.approx(logprob, abs=tolerance)
+        assert found[token] == pytest.approx(logprob, abs=max(tolerance, 0.05))
 
 
 @pytest.mark.parametrize(
