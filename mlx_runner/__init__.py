@@ -3,13 +3,17 @@
 The names in `__all__` are public. Every other module and name is internal.
 """
 
-from mlx_runner.errors import ContextError, Error, GenerationError, LoadError, RequestError
-from mlx_runner.loader import load
-from mlx_runner.model import Model
-from mlx_runner.results import Chunk, Incident, Reply, ToolCall
-from mlx_runner.stream import Stream
-from mlx_runner.watchdog.loops import Loop, LoopDetector
-from mlx_runner.watchdog.settings import Watchdog
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlx_runner.errors import ContextError, Error, GenerationError, LoadError, RequestError
+    from mlx_runner.loader import load
+    from mlx_runner.model import Model
+    from mlx_runner.results import Chunk, Incident, Reply, ToolCall
+    from mlx_runner.stream import Stream
+    from mlx_runner.watchdog.loops import Loop, LoopDetector
+    from mlx_runner.watchdog.settings import Watchdog
 
 __all__ = [
     "Chunk",
@@ -28,3 +32,26 @@ __all__ = [
     "Watchdog",
     "load",
 ]
+
+# Each is imported at its first use, so that `--help` and a worker's start need not wait for all.
+_HOMES = {
+    "errors": ("ContextError", "Error", "GenerationError", "LoadError", "RequestError"),
+    "loader": ("load",),
+    "model": ("Model",),
+    "results": ("Chunk", "Incident", "Reply", "ToolCall"),
+    "stream": ("Stream",),
+    "watchdog.loops": ("Loop", "LoopDetector"),
+    "watchdog.settings": ("Watchdog",),
+}
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

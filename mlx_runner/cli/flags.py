@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import click
 
 import mlx_runner
-from mlx_runner.options import checked
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -105,6 +104,8 @@ class Settings:
 
     @classmethod
     def of(cls, flags: dict[str, Any]) -> "Settings":
+        from mlx_runner.options import checked  # Help has no need of it.
+
         given = {name: value for name, value in flags.items() if value not in (None, ())}
 
         def take(*names: str) -> dict[str, Any]:

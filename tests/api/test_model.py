@@ -199,6 +199,11 @@ def test_a_dropped_model_lives_only_as_long_as_its_requests(thinker):
     wait_for(lambda: is_gone(worker))
 
 
+def test_every_public_name_is_there():
+    assert all(getattr(mlx_runner, name).__name__ == name for name in mlx_runner.__all__)
+    assert not hasattr(mlx_runner, "Worker")
+
+
 INTERRUPTED_READER = """
 import signal, sys, mlx_runner
 model = mlx_runner.load(sys.argv[1], watchdog=mlx_runner.Watchdog(on_loop="ignore"))
