@@ -93,7 +93,7 @@ class Recommended:
         if published.get("do_sample") is False:
             published["temperature"] = 0
         sampling = {}
-        for name in SAMPLING_CHECKS.keys() & published:
+        for name in {*SAMPLING_CHECKS, "stop"} & published.keys():
             with suppress(RequestError):  # Advice that is out of range is no reason not to load.
                 sampling[name] = CHECKS[name](name, published[name])
         card = checkpoint.card

@@ -80,6 +80,17 @@ def test_a_modelfile(store):
     assert with_own == prompt_of("llama", [own, *turns, question])
 
 
+def test_its_stop_strings_end_an_answer(store):
+    def answer(name):
+        with mlx_runner.load(name, device="cpu") as model:
+            return model.chat("Hi", max_tokens=12, seed=0, temperature=2).result().text
+
+    whole = answer("llama")
+    stop = whole[4:7]
+    name = add_model(store, "stops:x", ("params", json.dumps({"stop": [stop]}).encode()))
+    assert answer(name) == whole.partition(stop)[0] != whole
+
+
 def test_a_go_template_shows_the_format(store, tmp_path):
     metadata, tensors = converted(TINY / "llama")
     bare = write_gguf(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": None}, tensors)
