@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls", "loop", "timeout", "cancelled"]
-IncidentKind = Literal["loop", "thinking_budget", "stall", "crash", "numeric", "memory", "grammar"]
+IncidentKind = Literal["loop", "thinking_budget", "stall", "crash", "numeric", "memory"]
 IncidentAction = Literal["steered", "closed_thinking", "restarted", "fell_back", "aborted"]
 
 
@@ -16,6 +16,10 @@ class Incident:
     action: IncidentAction
     position: int
     message: str
+
+
+class GrammarFailure(Incident):
+    """The schema's fault, and not the worker's: it ends its own request, and no other."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlx_runner.protocol import Generate, Language
-from mlx_runner.results import Chunk, FinishReason, Incident
+from mlx_runner.results import Chunk, FinishReason, GrammarFailure, Incident
 from mlx_runner.text.calls import MARKERS
 from mlx_runner.text.streaming import THINK_END, THINK_START, ReplyReader
 from mlx_runner.watchdog.guard import Guard
@@ -87,4 +87,4 @@ class Writer:
 
     def _give_up(self, failure: str) -> Incident:
         message = f"The schema could not be enforced any further: {failure}. Use a simpler one."
-        return Incident("grammar", "aborted", self.counts.total() - 1, message)
+        return GrammarFailure("crash", "aborted", self.counts.total() - 1, message)

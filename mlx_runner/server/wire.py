@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 import mlx_runner
+from mlx_runner.results import GrammarFailure
 
 log = logging.getLogger("mlx_runner")
 
@@ -34,7 +35,7 @@ class Failure(Exception):
             case mlx_runner.RequestError():
                 return cls(400, str(error))
             case mlx_runner.GenerationError(reply=reply):
-                is_the_schema = any(incident.kind == "grammar" for incident in reply.incidents)
+                is_the_schema = any(isinstance(each, GrammarFailure) for each in reply.incidents)
                 return cls(400 if is_the_schema else 500, str(error), extra=own_field(reply))
             case mlx_runner.Error():
                 return cls(500, str(error))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlx_runner.protocol import Generate
-from mlx_runner.results import Chunk, FinishReason, Reply, ToolCall, Usage
+from mlx_runner.results import Chunk, FinishReason, GrammarFailure, Reply, ToolCall, Usage
 from mlx_runner.text.calls.toolbox import CallReader
 
 
@@ -52,7 +52,7 @@ class Transcript:
             self.tokens += chunk.tokens
             if logprobs is not None and chunk.tokens:
                 self._logprobs.append(logprobs)
-            if chunk.incident and chunk.incident.kind == "grammar":
+            if isinstance(chunk.incident, GrammarFailure):
                 self.end(failure=chunk.incident.message)
             self._notify()
 
