@@ -13,7 +13,8 @@ status is 0 for success, 1 for an error, 2 for wrong usage and 130 after Ctrl-C.
 
 
 def page():
-    root = click.Context(main, info_name="mlx-runner", terminal_width=100, max_content_width=100)
+    width = {"terminal_width": 100, "max_content_width": 100}
+    root = click.Context(main, info_name="mlx-runner", **width, **main.context_settings)
     sections = [INTRODUCTION, f"```\n{root.get_help()}\n```\n"]
     for name, command in sorted(main.commands.items()):
         context = click.Context(command, root, name)
