@@ -29,7 +29,8 @@ class Commands(click.Group):
 def main() -> None:
     """Run language models on Apple Silicon. Every request ends.
 
-    MODEL is a folder, a catalog name such as llama3.2:3b, or a Hugging Face id.
+    MODEL is a folder, a GGUF file, an Ollama or catalog name such as llama3.2:3b, or a Hugging
+    Face id.
     """
 
 
