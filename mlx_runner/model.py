@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from mlx_runner import options as options_
 from mlx_runner.errors import ContextError, RequestError
 from mlx_runner.options import ChatOptions, CompleteOptions, Options, Recommended, ToolDefinitions
-from mlx_runner.protocol import Generate
+from mlx_runner.protocol import Generate, Ready
 from mlx_runner.stream import Stream
 from mlx_runner.text.messages import Messages
 from mlx_runner.text.prompt import Prompt
 from mlx_runner.text.rules import grammar_for, toolbox_for
 from mlx_runner.text.streaming import Thinking
 from mlx_runner.text.tools import ToolChoice
+from mlx_runner.units import format_bytes
 from mlx_runner.watchdog.guard import ANSWER_ROOM
 from mlx_runner.watchdog.settings import Watchdog
 from mlx_runner.watchdog.supervisor import Supervisor
@@ -56,7 +57,7 @@ class Model:
 
     @property
     def capabilities(self) -> frozenset[str]:
-        return self._prompter.template.capabilities
+        return self._prompter.capabilities
 
     @property
     def device(self) -> str:
@@ -93,7 +94,7 @@ class Model:
         """The length of the prompt that `chat` would make."""
         given = options_.checked({"think": think, "tools": tools}, chat=True)
         toolbox = toolbox_for(given.get("tools"), ToolChoice(), self._prompter.calls, None)
-        return len(self._prompter.chat(messages, think, toolbox=toolbox).tokens)
+        return self._prompter.count(messages, think, toolbox)
 
     def close(self) -> None:
         """Cancel what is running, and stop the worker."""
@@ -143,9 +144,25 @@ class Model:
                 f"The prompt has {length} tokens, but the context holds {context}, "
                 "and the reply needs at least one."
             )
+        if prompt.pictures:
+            return min(context, self._longest_with_images(prompt, loaded)) - length
         if length >= loaded.longest_sequence:
             raise ContextError(
                 f"The prompt has {length} tokens, but memory holds only "
                 f"{loaded.longest_sequence}: {loaded.memory_summary}."
             )
         return min(context, loaded.longest_sequence) - length
+
+    def _longest_with_images(self, prompt: Prompt, loaded: Ready) -> int:
+        def holds(largest: int) -> int:
+            return min(loaded.longest_sequence, loaded.image_room.longest_sequence(largest))
+
+        longest = holds(max(picture.tokens for picture in prompt.pictures.values()))
+        if len(prompt.tokens) >= longest:
+            raise ContextError(
+                f"The prompt has {len(prompt.tokens)} tokens, but memory holds only {longest} "
+                f"while the vision tower works: {loaded.memory_summary}. The tower's weights take "
+                f"{format_bytes(loaded.image_room.tower)} of that. "
+                f"{self._prompter.illustrator.advice(prompt, holds)}"
+            )
+        return longest

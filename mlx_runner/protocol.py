@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.images.room import ImageRoom
 from mlx_runner.options import Options
 from mlx_runner.results import Chunk, FinishReason, Incident, IncidentKind
 from mlx_runner.text.prompt import Prompt
@@ -60,6 +61,7 @@ class Ready:
     device: str
     longest_sequence: int  # In tokens, within the memory limit.
     memory_summary: str
+    image_room: ImageRoom
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,15 @@ class Prefilled:
     done: int
     total: int
     cached: int
+
+
+@dataclass(frozen=True)
+class Looked:
+    """The vision tower has come this far with one of the request's images."""
+
+    id: int
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,14 @@ class Recovered:
 
 
 @dataclass(frozen=True)
+class Refused:
+    """No worker could serve this request. The others go on."""
+
+    id: int
+    message: str
+
+
+@dataclass(frozen=True)
 class Fault:
     """The worker cannot go on. `id` is the request at fault, if that is known."""
 
@@ -115,7 +134,17 @@ class Fault:
 
 
 Event = (
-    Preparing | Ready | Unloadable | Stepping | Prefilled | Decoded | Cancelled | Recovered | Fault
+    Preparing
+    | Ready
+    | Unloadable
+    | Stepping
+    | Prefilled
+    | Looked
+    | Decoded
+    | Cancelled
+    | Recovered
+    | Refused
+    | Fault
 )
 
 LENGTH_BYTES = 8

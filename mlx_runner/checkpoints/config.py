@@ -15,6 +15,8 @@ FAMILIES = {
     "qwen3_5_moe": "qwen3_5",
     "qwen3_5_moe_text": "qwen3_5",
     "kimi_linear": "kimi_linear",
+    "glm_ocr": "glm_ocr",
+    "glm_ocr_text": "glm_ocr",
 }
 
 
@@ -62,7 +64,7 @@ class Config:
             name = whole.get("model_type") or whole.get("architectures") or "unnamed"
             raise LoadError(
                 f"The architecture {name!r} of {path.parent} is not supported. "
-                "mlx-runner runs Llama, Qwen3.5 and Kimi-Linear."
+                "mlx-runner runs Llama, Qwen3.5, Kimi-Linear and GLM-OCR."
             )
         return config
 

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from mlx_runner.checkpoints import glm
 from mlx_runner.checkpoints.config import read_json
 from mlx_runner.checkpoints.folder import INDEX, TOKENIZERS, Checkpoint
 from mlx_runner.checkpoints.gguf import GgufCheckpoint
 from mlx_runner.checkpoints.mapping import release
-from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.reading import canonical_tensors, tower_tensors
 from mlx_runner.checkpoints.tensor import Encoding, Tensor
+from mlx_runner.checkpoints.towers import channels_last
 from mlx_runner.checkpoints.writing import write_safetensors
 from mlx_runner.errors import LoadError
 
@@ -41,7 +43,9 @@ def quantize(
     if target.resolve() in (source.path.resolve(), *source.path.resolve().parents):
         raise LoadError(f"{target} holds the original. Write the copy somewhere else.")
     check_target(target, overwrite)
-    tensors = canonical_tensors(source)
+    tensors, tower = canonical_tensors(source), tower_tensors(source)
+    if source.config.family == "glm_ocr":
+        tensors = glm.as_published(tensors)
     if any(tensor.encoding.quantized for tensor in tensors.values()):
         raise LoadError(f"{source.path} is quantised already. Quantise its original.")
     if "embed_tokens.weight" not in tensors:
@@ -63,6 +67,8 @@ def quantize(
                 if encoding.bits != bits:
                     settings[name.removesuffix(".weight")] = {"group_size": group_size, "bits": 8}
             yield name, _converted(name, [tensors[member] for member in members], encoding)
+        for name, tensor in tower.items():  # As in mlx-community, it keeps its precision.
+            yield f"vision_tower.{name}", channels_last(tensor)
 
     with _in_place_when_whole(target, overwrite) as draft:
         write_safetensors(draft / "model.safetensors", converted())
@@ -70,7 +76,8 @@ def quantize(
             if path.name != INDEX and path.is_file():
                 shutil.copyfile(path, draft / path.name)
         config = read_json(source.path / "config.json")
-        config.pop("vision_config", None)
+        if not tower:
+            config.pop("vision_config", None)
         config["model_type"] = source.config.get("model_type").removesuffix("_text")
         config |= {"quantization": settings, "quantization_config": settings}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
@@ -90,7 +97,7 @@ def _mlx_name(name: str, family: str) -> str:
     name = EXPERT.sub(".switch_mlp.", name).replace(".gate.e_score", ".e_score")
     name = name.replace("_conv1d.", "_conv.conv.")
     name = name if name.startswith("lm_head.") else f"model.{name}"
-    return f"language_model.{name}" if family == "qwen3_5" else name
+    return f"language_model.{name}" if family in ("qwen3_5", "glm_ocr") else name
 
 
 def _converted(name: str, members: list[Tensor], encoding: Encoding) -> Tensor:

@@ -1,6 +1,6 @@
-"""The language model's tensors, from a checkpoint of either format."""
+"""A model's tensors, from a checkpoint of either format."""
 
-from mlx_runner.checkpoints import safetensors
+from mlx_runner.checkpoints import glm, safetensors, towers
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.gguf import GgufCheckpoint
 from mlx_runner.checkpoints.gguf import tensors as gguf
@@ -9,10 +9,20 @@ from mlx_runner.checkpoints.tensor import Tensor
 
 
 def canonical_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The language model's."""
     config = checkpoint.config
     if isinstance(checkpoint, GgufCheckpoint):
         return gguf.read_tensors(checkpoint.placed, config)
     tensors = canonical(safetensors.read_tensors(checkpoint), config.family)
     if config.get("tie_word_embeddings"):
         tensors.pop("lm_head.weight", None)
-    return tensors
+    return glm.as_llama_has_them(tensors, config) if config.family == "glm_ocr" else tensors
+
+
+def tower_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """The vision tower's, if there is one. They are mapped, and not yet read."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return towers.renamed(gguf.views(checkpoint.tower))
+    if not checkpoint.config.get("vision_config"):
+        return {}
+    return towers.renamed(safetensors.read_tensors(checkpoint))

@@ -15,7 +15,12 @@ from mlx_runner.errors import LoadError
 from mlx_runner.protocol import Load
 from mlx_runner.units import format_bytes
 
-FAMILY_NAMES = {"llama": "Llama", "qwen3_5": "Qwen3.5", "kimi_linear": "Kimi-Linear"}
+FAMILY_NAMES = {
+    "llama": "Llama",
+    "qwen3_5": "Qwen3.5",
+    "kimi_linear": "Kimi-Linear",
+    "glm_ocr": "GLM-OCR",
+}
 MOST_SECONDS = 120
 
 

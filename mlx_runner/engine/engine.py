@@ -8,8 +8,11 @@ from mlx_runner.engine.prefix_cache import PrefixCache
 from mlx_runner.engine.sampling import Draw
 from mlx_runner.engine.scheduler import Scheduler
 from mlx_runner.engine.sequence import Sequence
+from mlx_runner.engine.tower import LazyTower
+from mlx_runner.engine.viewer import Viewer
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Decoder
+from mlx_runner.models.state import Inlay
 from mlx_runner.protocol import (
     Decoded,
     Event,
@@ -19,6 +22,7 @@ from mlx_runner.protocol import (
     Prefilled,
     Preparing,
     Recovered,
+    Refused,
     Stepping,
 )
 from mlx_runner.results import Incident
@@ -36,6 +40,7 @@ class Engine:
         language: Language,
         pace: Pace,
         send: Callable[[Event], None],
+        tower: LazyTower | None = None,
     ) -> None:
         self.model = model
         self.kernels = model.kernels
@@ -44,6 +49,8 @@ class Engine:
         self._language = language
         self._pace = pace
         self._send = send
+        self._tower = tower
+        self._viewer: Viewer | None = None  # Until the first image.
         self._sequences: dict[int, Sequence] = {}
 
     @property
@@ -59,6 +66,11 @@ class Engine:
         sequence = self._sequences[request.id] = Sequence(
             request, self._language, self.model.layout
         )
+        if sequence.album and self._tower:
+            self._viewer = self._viewer or Viewer(
+                self._tower, self.scheduler, self._send, self._refuse
+            )
+            self._viewer.admit(sequence)
         self.scheduler.waiting.append(sequence)
 
     def cancel(self, id: int) -> None:
@@ -91,6 +103,9 @@ class Engine:
 
     def _forward(self, unread: dict[Sequence, Draw]) -> None:
         work = [(s, min(count, self._pace.most_tokens)) for s, count in self.scheduler.plan()]
+        inlays: list[Inlay] = []
+        if self._viewer:
+            work, inlays = self._viewer.prepare(work)
         if not work:
             return
         self._send(Stepping(self._pace.begin([(s.computed, count) for s, count in work])))
@@ -110,7 +125,8 @@ class Engine:
                 last_rows[sequence] = rows - 1
 
         spans = [(sequence.state, count) for sequence, count in work]
-        logits = self.model(self.kernels.xp.concatenate(inputs), spans, list(last_rows.values()))
+        packed = self.kernels.xp.concatenate(inputs)
+        logits = self.model(packed, spans, list(last_rows.values()), inlays)
         for row, sequence in enumerate(last_rows):
             sequence.logits = logits[row]
         # State is named too: whatever is left unevaluated would grow the lazy graph without end.
@@ -138,6 +154,10 @@ class Engine:
             self._send(Decoded(sequence.id, chunk, logprobs, finish_reason))
             if finish_reason:
                 self._retire(sequence)
+
+    def _refuse(self, sequence: Sequence, message: str) -> None:
+        self._send(Refused(sequence.id, message))
+        self._retire(sequence)
 
     def _retire(self, sequence: Sequence, *, reusable: bool = True) -> None:
         del self._sequences[sequence.id]

@@ -12,6 +12,11 @@ SHARE_WHILE_DECODING = 4  # Others wait for each prefill chunk, so then it is a 
 
 class Schedulable(Protocol):
     tokens: list[int]  # The prompt, and the reply so far.
+    image_bytes: int  # What it needs besides its state, until its images have been read.
+
+    @property
+    def keys(self) -> list[int]:
+        """Its tokens, as the prefix cache compares them."""
 
     @property
     def computed(self) -> int:
@@ -56,7 +61,7 @@ class Scheduler(Generic[Job]):
             self.pause_youngest()
         while not is_crowded and self.waiting and self._has_room_for(self.waiting[0]):
             job = self.waiting.popleft()
-            job.start(self.cache.find(job.tokens))
+            job.start(self.cache.find(job.keys))
             self.running.append(job)
         self.cache.shrink_to(self.memory.state - self.reserved)
         return self._share_step()
@@ -70,7 +75,7 @@ class Scheduler(Generic[Job]):
 
     def _needs(self, job: Job) -> int:
         # A job whose state covers all its tokens is about to compute one that is not yet read.
-        return self.memory.sequence_bytes(max(len(job.tokens), job.computed + 1))
+        return self.memory.sequence_bytes(max(len(job.tokens), job.computed + 1)) + job.image_bytes
 
     def _share_step(self) -> list[tuple[Job, int]]:
         """A token for each job that decodes. Prefills share a chunk equally, if they can use it."""

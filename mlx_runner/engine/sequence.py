@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mlx_runner.engine.album import Album
+from mlx_runner.engine.look import Look
 from mlx_runner.engine.prefix_cache import Entry, Hit
 from mlx_runner.engine.sampling import Draw, Sampler
 from mlx_runner.engine.writer import Writer
@@ -17,6 +19,8 @@ class Sequence:
         self.id = request.id
         self.prompt = request.prompt
         self.tokens = [*request.prompt.tokens, *request.delivered]
+        self.album = Album(self.prompt.pictures) if self.prompt.pictures else None
+        self.most_image_bytes = 0
         self.writer = Writer(request, language)
         self._sampler = Sampler(layout.kernels, request.options)
         self._layout = layout
@@ -28,9 +32,11 @@ class Sequence:
 
     @property
     def next_stop(self) -> int:
-        return min(
-            (n for n in self._snapshot_points if n > self.computed), default=len(self.tokens)
-        )
+        return min((n for n in self._stops if n > self.computed), default=len(self.tokens))
+
+    @property
+    def keys(self) -> list[int]:
+        return self.album.keyed(self.tokens) if self.album else self.tokens
 
     @property
     def generated(self) -> int:
@@ -40,8 +46,11 @@ class Sequence:
         self.state = State(self._layout)
         self.logits: Array = None  # For the token that comes next, once all before are computed.
         self.cached = 0
+        self.look: Look | None = None
+        self.image_bytes = self.most_image_bytes
         self._snapshots: dict[int, Snapshot] = {}
         self._snapshot_points: set[int] = set()
+        self._stops: set[int] = set()  # No chunk goes past one of these.
 
     def start(self, hit: Hit) -> None:
         if hit.entry:
@@ -54,7 +63,10 @@ class Sequence:
             self._snapshot_points = {self.prompt.stable}
             if hit.length + WORTH_A_SNAPSHOT <= hit.shared < self.prompt.stable:
                 self._snapshot_points.add(hit.shared)
+            if self.album:  # And where another question about the same images would begin.
+                self._snapshot_points.add(self.album.ends[-1])
             self.snapshot_if_due()
+        self._stops = self._snapshot_points | (self.album.edges if self.album else set())
 
     def snapshot_if_due(self) -> None:
         if self.computed in self._snapshot_points:
@@ -72,4 +84,4 @@ class Sequence:
         snapshots = self._snapshots | {state.length: state.snapshot()}
         nbytes = state.capacity * layout.bytes_per_token + len(snapshots) * layout.carry_bytes
         resumable = sorted(snapshots) if layout.carries else None
-        return Entry(np.array(self.tokens[: state.length]), resumable, nbytes, (state, snapshots))
+        return Entry(np.array(self.keys[: state.length]), resumable, nbytes, (state, snapshots))

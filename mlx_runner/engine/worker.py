@@ -11,6 +11,7 @@ from mlx_runner import protocol
 from mlx_runner.engine.engine import Engine
 from mlx_runner.engine.loading import load_model, warm_up
 from mlx_runner.engine.memory import is_out_of_memory
+from mlx_runner.engine.tower import LazyTower
 from mlx_runner.errors import LoadError
 from mlx_runner.protocol import Cancel, Cancelled, Event, Fault, Generate, Ready, Unloadable
 from mlx_runner.watchdog.pace import Pace
@@ -29,7 +30,9 @@ class Channel:
         """The next command. Without `wait`, None if there is none."""
         with suppress(BlockingIOError):
             while not self._commands:
-                data = self._connection.recv(1 << 16, 0 if wait else socket.MSG_DONTWAIT)
+                # The rest of one that has begun is on its way, and may be a large image.
+                flags = 0 if wait or self._received else socket.MSG_DONTWAIT
+                data = self._connection.recv(1 << 16, flags)
                 if not data:
                     raise ConnectionResetError
                 self._received += data
@@ -52,10 +55,12 @@ def serve(connection: socket.socket) -> None:
 
 
 def _work(channel: Channel) -> None:
-    model, memory, device = load_model(channel.receive(wait=True), channel.send)
+    order = channel.receive(wait=True)
+    model, memory, device = load_model(order, channel.send)
+    tower = LazyTower(order.checkpoint, model.layout, memory, device)
     pace = Pace(warm_up(model))
-    engine = Engine(model, memory, channel.receive(wait=True), pace, channel.send)
-    channel.send(Ready(device, memory.longest_sequence, memory.summary))
+    engine = Engine(model, memory, channel.receive(wait=True), pace, channel.send, tower)
+    channel.send(Ready(device, memory.longest_sequence, memory.summary, tower.room))
     while True:
         match channel.receive(wait=engine.is_idle):
             case Generate() as request:

@@ -44,7 +44,7 @@ class Writer:
         self.guard = Guard(
             options.watchdog,
             options.max_tokens,
-            vocabulary.decode(prompt.tokens),
+            vocabulary.decode(prompt.text_tokens),
             language.closing_tokens,
             self._reader.is_thinking,
         )

@@ -114,6 +114,24 @@ class Kernels(ABC):
             output = memory @ query
         """
 
+    # Images
+
+    @abstractmethod
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        """Centre and normalise each row of [tokens, width]."""
+
+    @abstractmethod
+    def gelu(self, x: Array, approximate: bool = False) -> Array:
+        """With `approximate`, the form with tanh."""
+
+    @abstractmethod
+    def axial_rotation(self, positions: NDArray[np.int64], wavelengths: Array) -> Any:
+        """As `rotation`, but each pair has a position of its own: [tokens, pairs]."""
+
+    @abstractmethod
+    def full_attention(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
+        """Attention of [tokens, heads, size] to the whole of two histories, with no mask."""
+
     # History
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """The MLX kernel set: Apple's fused operations, on Metal or on MLX's CPU back end."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -59,21 +60,10 @@ class MlxKernels(Kernels):
         return _swiglu(gate, up)
 
     def rotation(self, positions: Array, wavelengths: Array) -> Any:
-        return positions, wavelengths
+        return partial(_turn_by_position, positions, wavelengths)
 
     def rope(self, x: Array, rotation: Any) -> Array:
-        positions, wavelengths = rotation
-        # Each token goes in as a sequence of its own, which is how it gets its own position.
-        rotated = mx.fast.rope(
-            x[:, :, None],
-            2 * wavelengths.size,
-            traditional=False,
-            base=None,
-            scale=1.0,
-            offset=positions,
-            freqs=wavelengths,
-        )
-        return rotated.squeeze(2)
+        return rotation(x)
 
     def attention(
         self, queries: Array, keys: Array, values: Array, length: int, value_size: int, scale: float
@@ -106,6 +96,21 @@ class MlxKernels(Kernels):
         inputs = (queries, keys, values, decay, beta.astype(mx.float32), memory)
         output, memory = mx.fast.gated_delta_update(*(array[None] for array in inputs))
         return output.squeeze(0).astype(values.dtype), memory.squeeze(0)
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        return mx.fast.layer_norm(x, weight, bias, eps)
+
+    def gelu(self, x: Array, approximate: bool = False) -> Array:
+        return _approximate_gelu(x) if approximate else _gelu(x)
+
+    def axial_rotation(self, positions: NDArray[np.int64], wavelengths: Array) -> Any:
+        angles = mx.array(positions.astype(np.float32))[:, None] / wavelengths
+        return partial(_turn_by_table, mx.cos(angles), mx.sin(angles))
+
+    def full_attention(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
+        attend = mx.fast.scaled_dot_product_attention
+        attended = attend(_heads_first(queries), keys, values, scale=scale)
+        return attended.swapaxes(1, 2).reshape(len(queries), -1)
 
     def history(self, heads: int, capacity: int, size: int, source: Array, length: int) -> Array:
         buffer = mx.zeros((1, heads, capacity, size), self.dtype)
@@ -258,6 +263,28 @@ def _heads_first(x: mx.array) -> mx.array:
     return x.reshape(1, heads, 1, size) if tokens == 1 else x.swapaxes(0, 1)[None]
 
 
+def _turn_by_position(positions: mx.array, wavelengths: mx.array, x: mx.array) -> mx.array:
+    # Each token goes in as a sequence of its own, which is how it gets its own position.
+    rotated = mx.fast.rope(
+        x[:, :, None],
+        2 * wavelengths.size,
+        traditional=False,
+        base=None,
+        scale=1.0,
+        offset=positions,
+        freqs=wavelengths,
+    )
+    return rotated.squeeze(2)
+
+
+def _turn_by_table(cos: mx.array, sin: mx.array, x: mx.array) -> mx.array:
+    """The fused operation takes only one position for each token."""
+    pairs = cos.shape[-1]
+    turned = _turned(x[..., :pairs], x[..., pairs : 2 * pairs], cos, sin)
+    unturned = [x[..., 2 * pairs :]] if 2 * pairs < x.shape[-1] else []
+    return mx.concatenate([*turned, *unturned], axis=-1)
+
+
 # Compiling fuses each of these into one kernel launch.
 
 
@@ -269,6 +296,24 @@ def _silu(x: mx.array) -> mx.array:
 @partial(mx.compile, shapeless=True)
 def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
     return gate * mx.sigmoid(gate) * up
+
+
+@partial(mx.compile, shapeless=True)
+def _turned(x: mx.array, y: mx.array, cos: mx.array, sin: mx.array) -> tuple[mx.array, mx.array]:
+    return (x * cos - y * sin).astype(x.dtype), (y * cos + x * sin).astype(x.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def _gelu(x: mx.array) -> mx.array:
+    wide = x.astype(mx.float32)
+    return (wide * (1 + mx.erf(wide / math.sqrt(2))) / 2).astype(x.dtype)
+
+
+@partial(mx.compile, shapeless=True)
+def _approximate_gelu(x: mx.array) -> mx.array:
+    wide = x.astype(mx.float32)  # In float16 the cube would overflow from 41 on.
+    share = mx.sigmoid(2 * math.sqrt(2 / math.pi) * (wide + 0.044715 * wide * wide * wide))
+    return (wide * share).astype(x.dtype)
 
 
 @partial(mx.compile, shapeless=True)

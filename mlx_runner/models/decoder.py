@@ -1,6 +1,7 @@
 """What all the families share: embed the tokens, pass them through blocks, read off the logits."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
 from mlx_runner.models.layers import Layer, RMSNorm
-from mlx_runner.models.state import Batch, State
+from mlx_runner.models.state import Batch, Inlay, State
 from mlx_runner.models.weights import Weights
 
 
@@ -57,11 +58,17 @@ class Decoder(Layer):
             self._wavelengths = self.kernels.array(wavelengths, self.kernels.xp.float32)
 
     def __call__(
-        self, tokens: Array, spans: Sequence[tuple[State, int]], wanted: Sequence[int]
+        self,
+        tokens: Array,
+        spans: Sequence[tuple[State, int]],
+        wanted: Sequence[int],
+        inlays: Sequence[Inlay] = (),
     ) -> Array:
         """Advance each state by its count of the `tokens`. Returns the `wanted` rows' logits."""
         batch = self._batch(spans)
         x = self.embed_tokens.rows(tokens)
+        if inlays:
+            batch = self._lay_in(inlays, x, batch)
         for layer in self.layers:
             x = layer(x, batch)
         for state, count in spans:
@@ -79,6 +86,15 @@ class Decoder(Layer):
         rows = [(state, slice(end - n, end)) for (state, n), end in zip(spans, ends, strict=True)]
         rotation = None
         if self._wavelengths is not None:
-            positions = [state.length + i for state, count in spans for i in range(count)]
+            positions = [state.length - state.lag + i for state, n in spans for i in range(n)]
             rotation = self.kernels.rotation(self.kernels.xp.array(positions), self._wavelengths)
         return Batch(self.kernels, rows, rotation)
+
+    def _lay_in(self, inlays: Sequence[Inlay], x: Array, batch: Batch) -> Batch:
+        """Put images' embeddings into `x`. Returns the batch with their positions."""
+        positions = np.empty((len(x), inlays[0].positions.shape[1]), np.int64)
+        for state, rows in batch.spans:
+            positions[rows] = state.length - state.lag + np.arange(rows.stop - rows.start)[:, None]
+        for inlay in inlays:
+            x[inlay.rows], positions[inlay.rows] = inlay.embeddings, inlay.positions
+        return replace(batch, rotation=self.kernels.axial_rotation(positions, self._wavelengths))

@@ -1,6 +1,7 @@
 """Qwen3.5: three gated DeltaNet layers to each one of gated attention, dense or with experts."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
@@ -14,8 +15,12 @@ from mlx_runner.models.weights import Weights
 
 class Qwen35(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
-        config = Config({"partial_rotary_factor": 0.25} | config.settings, config.origin)
-        super().__init__(config, weights, block, wavelengths(config, config.size("head_dim")))
+        super().__init__(config, weights, block, rotary_wavelengths(config))
+
+
+def rotary_wavelengths(config: Config) -> NDArray[np.float32]:
+    config = Config({"partial_rotary_factor": 0.25} | config.settings, config.origin)
+    return wavelengths(config, config.size("head_dim"))
 
 
 def block(config: Config, weights: Weights, index: int) -> Block:

@@ -1,4 +1,4 @@
-"""How fast each pair of a head's dimensions turns with the token's position."""
+"""How fast each pair of a head's dimensions turns with the token's position, and with which one."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,3 +33,27 @@ def wavelengths(config: Config, head_size: int) -> NDArray[np.float32]:
         case other:
             raise LoadError(f"{config.origin}: the rotary scaling {other!r} is not supported.")
     return np.asarray(scaled, np.float32)
+
+
+# In an image, each pair follows one axis: 0 for time, 1 for the row or 2 for the column.
+
+
+def axes_in_runs(config: Config, pairs: int) -> NDArray[np.int64]:
+    sections = _sections(config, [16, 24, 24])
+    if sum(sections) != pairs:
+        raise LoadError(f"{config.origin}: mrope_section should add up to {pairs}.")
+    return np.repeat(np.arange(3), sections)
+
+
+def axes_in_turn(config: Config, pairs: int) -> NDArray[np.int64]:
+    """Once the row or the column has had its share, time takes its turns."""
+    rounds, axes = np.divmod(np.arange(pairs), 3)
+    return np.where(rounds < np.array(_sections(config, [11, 11, 10]))[axes], axes, 0)
+
+
+def _sections(config: Config, published: list[int]) -> list[int]:
+    rope = config.section("rope_parameters", "rope_scaling")
+    match rope.get("mrope_section", published):
+        case [int(time), int(row), int(column)] if min(time, row, column) >= 0:
+            return [time, row, column]
+    raise rope.error("mrope_section", "three whole numbers")

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from mlx_runner.kernels import Array, Kernels
 
 
@@ -62,6 +65,7 @@ class State:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.length = 0
+        self.lag = 0  # Of its positions behind its length. Images take fewer than their tokens.
         self.capacity = 0
         self.histories: list[Array] = [None] * len(layout.histories)
         self.carries = list(layout.first_carries)
@@ -84,6 +88,15 @@ class State:
                     heads, capacity, size, self.histories[slot], self.length
                 )
             self.capacity = capacity
+
+
+@dataclass(frozen=True)
+class Inlay:
+    """Rows of a step that an image fills."""
+
+    rows: slice
+    embeddings: Array
+    positions: NDArray[np.int64]  # [rows, rotary pairs]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from mlx_runner.checkpoints.locate import locate
 from mlx_runner.checkpoints.reading import canonical_tensors
 from mlx_runner.checkpoints.tensor import Encoding
+from mlx_runner.images.reader import can_see
 from mlx_runner.server.shelf import Entry
 from mlx_runner.text.settings import TextSettings
 from mlx_runner.text.template import ChatTemplate
@@ -43,7 +44,7 @@ def describe(entry: Entry) -> Description:
         context=config.context,
         width=config.size("hidden_size"),
         template=template.source,
-        capabilities=template.capabilities,
+        capabilities=template.capabilities | ({"vision"} if can_see(checkpoint) else set()),
     )
 
 

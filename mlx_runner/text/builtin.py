@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from mlx_runner.checkpoints.config import Config
 
-FAMILY_FORMATS = {"qwen3_5": "qwen3_5", "kimi_linear": "kimi"}
+FAMILY_FORMATS = {"qwen3_5": "qwen3_5", "kimi_linear": "kimi", "glm_ocr": "glm_ocr"}
 # Llamas come in several formats. A mark of each, in a Go template or among the control tokens.
 # Tuned models keep the tokens of their base, so the newest marks come first.
 LLAMA_MARKS = {"<|im_start|>": "chatml", "<|start_header_id|>": "llama3", "[INST]": "llama2"}

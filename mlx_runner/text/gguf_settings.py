@@ -13,7 +13,7 @@ from mlx_runner.text.splitting import SPLITTINGS
 
 KEY = "tokenizer.ggml."
 # A GGUF often has room for only one of its model's end tokens.
-USUAL_ENDS = (*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "[EOS]")
+USUAL_ENDS = (*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "[EOS]", "<|user|>")
 # Converters may mark these as control tokens, but a reply is read by them, so they must show.
 REPLY_MARKUP = re.compile(r"</?think>|</?tool_call>|<\|tool_call\w*\|>")
 LONGEST_ADDED, MOST_ADDED = 1000, 20_000

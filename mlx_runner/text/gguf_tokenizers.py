@@ -63,6 +63,8 @@ class BytePairs(_GgufTokenizer):
         from tokenizers import pre_tokenizers
 
         name = str(checkpoint.metadata.get(KEY + "pre") or "default")
+        if checkpoint.config.family == "glm_ocr":  # Ollama's converter does not know its name.
+            name = "glm4"
         if name not in SPLITTINGS:
             raise LoadError(
                 f"{checkpoint.path}: the pre-tokenizer {name[:80]!r} is not supported. "

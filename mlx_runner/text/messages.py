@@ -1,11 +1,13 @@
 """Checking a conversation, and putting it in the one shape that templates expect."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from mlx_runner.errors import RequestError
 
 Messages = str | Sequence[Mapping[str, Any]]
+Part = Mapping[str, Any]
 
 ROLES = ("system", "user", "assistant", "tool")
 ROLE_ALIASES = {"developer": "system", "ipython": "tool"}
@@ -18,6 +20,26 @@ def normalise(messages: Messages) -> list[dict[str, Any]]:
     if not isinstance(messages, Sequence) or isinstance(messages, bytes) or not messages:
         raise RequestError("messages should be a string, or a list of at least one message.")
     return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def images_apart(
+    conversation: list[dict[str, Any]],
+) -> tuple[list[dict[str, Any]], dict[str, Part]]:
+    """The messages with a bare mark in each image's place, and the images by where they were."""
+    marked, images = [], {}
+    for index, message in enumerate(conversation):
+        if isinstance(parts := message["content"], list):
+            for number, part in enumerate(filter(is_image, parts), 1):
+                images[f"image {number} of messages[{index}]"] = part
+            message = message | {
+                "content": [{"type": "image"} if is_image(p) else p for p in parts]
+            }
+        marked.append(message)
+    return marked, images
 
 
 def map_text(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
@@ -48,19 +70,26 @@ def _message(message: Any, place: str) -> dict[str, Any]:
     return extras | {"role": role, "content": _content(message.get("content"), place)}
 
 
-def _content(content: Any, place: str) -> str:
+def _content(content: Any, place: str) -> str | list[Part]:
+    """A string, unless there is an image in it."""
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
         raise RequestError(f"The content of {place} should be a string or a list of parts.")
-    # Joined here, so that a control token cannot be assembled from two harmless parts.
-    return "".join(_text_of(part, place) for part in content)
+    parts: list[Part] = []
+    for are_images, run in groupby(content, is_image):
+        if are_images:
+            parts += run
+        else:  # Joined here, so that a control token cannot be assembled from two harmless parts.
+            parts.append({"type": "text", "text": "".join(_text_of(part, place) for part in run)})
+    return parts if any(map(is_image, parts)) else "".join(part["text"] for part in parts)
 
 
 def _text_of(part: Any, place: str) -> str:
     match part:
         case {"type": "text", "text": str(text)}:
             return text
-        case {"type": "image" | "image_url"}:
-            raise RequestError(f"{place} holds an image, and this model reads only text.")
-    raise RequestError(f'Each part of {place} should be like {{"type": "text", "text": "..."}}.')
+    raise RequestError(
+        f'Each part of {place} should be like {{"type": "text", "text": "..."}} '
+        'or {"type": "image", "image": "page.png"}.'
+    )

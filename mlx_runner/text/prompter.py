@@ -6,11 +6,13 @@ from typing import Any
 
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.errors import ContextError, RequestError
+from mlx_runner.images.reader import Attachment
 from mlx_runner.text.calls import format_of
 from mlx_runner.text.calls.history import with_calls_checked
 from mlx_runner.text.calls.toolbox import Toolbox
 from mlx_runner.text.formats import read_tokenizer
-from mlx_runner.text.messages import Messages, map_text, normalise
+from mlx_runner.text.illustrator import Illustrator
+from mlx_runner.text.messages import Messages, images_apart, map_text, normalise
 from mlx_runner.text.prompt import Prompt
 from mlx_runner.text.settings import TextSettings
 from mlx_runner.text.streaming import THINK_END, THINK_START, Thinking
@@ -26,6 +28,9 @@ class Prompter:
         self.calls = format_of(settings.template)
         self.end_tokens = settings.end_tokens(self.tokenizer.controls)
         self.closing_tokens = self.tokenizer.encode(f"\n{THINK_END}\n\n")
+        self.illustrator = Illustrator(checkpoint, self.tokenizer.controls.values())
+        vision = set() if self.illustrator.why_not else {"vision"}
+        self.capabilities = self.template.capabilities | vision
         self._vocab_size = checkpoint.config.size("vocab_size")
 
     def chat(
@@ -35,9 +40,21 @@ class Prompter:
         context: int | None = None,
         toolbox: Toolbox | None = None,
     ) -> Prompt:
+        prompt, images = self._rendered(messages, think, context, toolbox)
+        return self.illustrator.insert(prompt, images, context) if images else prompt
+
+    def count(self, messages: Messages, think: bool | None, toolbox: Toolbox | None) -> int:
+        """The length of `chat`'s prompt, with no image decoded."""
+        prompt, images = self._rendered(messages, think, None, toolbox)
+        return len(prompt.tokens) + sum(image.tokens - 1 for image in images)
+
+    def _rendered(
+        self, messages: Messages, think: bool | None, context: int | None, toolbox: Toolbox | None
+    ) -> tuple[Prompt, list[Attachment]]:
         if think and not self.can_think:
             raise RequestError("think is on, but this model cannot think.")
-        conversation = self._with_calls(normalise(messages))
+        conversation, parts = images_apart(self._with_calls(normalise(messages)))
+        images = self.illustrator.measure(parts)
         if self.can_think:
             conversation = [_with_thought_apart(message) for message in conversation]
         conversation = map_text(conversation, self.tokenizer.as_text)
@@ -58,7 +75,7 @@ class Prompter:
             thinking = Thinking.OPEN
         elif self.can_think and not text.rstrip().endswith(THINK_END):
             thinking = Thinking.POSSIBLE
-        return Prompt(tokens, stable, is_chat=True, thinking=thinking)
+        return Prompt(tokens, stable, is_chat=True, thinking=thinking), images
 
     def raw(self, prompt: str | Iterable[int], context: int) -> Prompt:
         if isinstance(prompt, str):
@@ -109,6 +126,8 @@ class Prompter:
 
 def _with_thought_apart(message: dict[str, Any]) -> dict[str, Any]:
     """A template cannot find an earlier thought in the content, once its tags are plain text."""
+    if not isinstance(message["content"], str):
+        return message
     thought, end, answer = message["content"].partition(THINK_END)
     if message["role"] != "assistant" or not end or not thought.lstrip().startswith(THINK_START):
         return message

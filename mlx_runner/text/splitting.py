@@ -31,6 +31,7 @@ _LLAMA3 = Splitting((LLAMA3,), whole_words_first=True, opens_with_bos=True)
 
 SPLITTINGS = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
+    "glm4": Splitting((LLAMA3,), whole_words_first=True),
     "gpt-2": Splitting((GPT2,)),
     "kimi-k2": Splitting((KIMI,)),
     "llama-bpe": _LLAMA3,

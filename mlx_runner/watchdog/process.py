@@ -16,6 +16,7 @@ from mlx_runner.protocol import Command, Event
 
 GRACE_SECONDS = 1.0  # Users report wired memory stranded by a hard kill, so TERM comes first.
 LAST_WORDS_BYTES = 16_000
+SEND_BUFFER_BYTES = 1 << 20
 # Without this, a write to a dead worker would kill a program that has not ignored SIGPIPE.
 QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -40,6 +41,8 @@ class WorkerProcess:
                 process_group=0,  # The terminal's Ctrl-C and Ctrl-Z are not meant for it.
             )
         self.connection.setblocking(False)
+        with suppress(OSError):  # macOS's default of 8 kB would take an image in tiny sips.
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
 
     @property
     def has_ended(self) -> bool:

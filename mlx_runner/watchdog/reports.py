@@ -2,7 +2,7 @@
 
 import logging
 
-from mlx_runner.protocol import Fault, Prefilled
+from mlx_runner.protocol import Fault, Looked, Prefilled
 from mlx_runner.results import Incident, IncidentAction
 
 # Where a program has not set up logging, Python prints each warning as one line on stderr.
@@ -46,3 +46,9 @@ def log_last_words(fault: Fault, last_words: str) -> None:
 def log_prefill(event: Prefilled) -> None:
     progress = event.done, event.total
     log.debug("Read %d of %d prompt tokens", *progress, extra={"prefill": progress})
+
+
+def log_look(event: Looked) -> None:
+    progress = event.done, event.total
+    extra = {"prefill": progress, "is_image": True}
+    log.debug("Took %d of %d steps over an image", *progress, extra=extra)

@@ -23,10 +23,12 @@ from mlx_runner.protocol import (
     Fault,
     Language,
     Load,
+    Looked,
     Prefilled,
     Preparing,
     Ready,
     Recovered,
+    Refused,
     Stepping,
     Unloadable,
 )
@@ -223,6 +225,14 @@ class Supervisor:
                     self._open[id].cached_tokens = cached
             case Prefilled(id) if id in worker.cancelling:
                 worker.clock.progress()
+            case Looked(id):
+                worker.clock.progress()
+                worker.clock.allowance = 0
+                if id in self._open:
+                    reports.log_look(event)
+            case Refused(id, message) if id in self._open:
+                worker.clock.progress()
+                self._open[id].end(failure=message)
             case Cancelled(id):
                 del worker.cancelling[id]
                 if not worker.has_work:

@@ -10,6 +10,7 @@ from mlx_runner.engine.scheduler import MOST_RUNNING, Scheduler
 class Job:
     def __init__(self, length):
         self.tokens, self.computed, self.pauses = [1] * length, 0, 0
+        self.keys, self.image_bytes = self.tokens, 0
 
     @property
     def next_stop(self):

@@ -5,6 +5,7 @@ from typing import Any
 
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.checkpoints.gguf.header import Header
+from mlx_runner.checkpoints.gguf.vision import vision_settings
 from mlx_runner.errors import LoadError
 
 MOST_LAYERS, MOST_EXPERTS, LARGEST_SIZE, LONGEST_CONTEXT = 1024, 4096, 1 << 20, 1 << 31
@@ -50,7 +51,7 @@ def read_config(header: Header, origin: str) -> Config:
     if architecture not in ARCHITECTURES:
         raise LoadError(
             f"The architecture {architecture[:80]!r} of {origin} is not supported. "
-            "mlx-runner runs Llama, Qwen3.5 and Kimi-Linear."
+            "mlx-runner runs Llama, Qwen3.5, Kimi-Linear and GLM-OCR."
         )
     if "token_embd.weight" not in header.tensors:
         raise LoadError(f"{origin} has no tensor token_embd.weight.")
@@ -69,6 +70,7 @@ def read_config(header: Header, origin: str) -> Config:
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in header.tensors,
     }
+    common |= vision_settings(header, architecture)
     return Config(common | ARCHITECTURES[architecture](keys, header), origin)
 
 
@@ -124,6 +126,11 @@ def _kimi(keys: _Keys, header: Header) -> Settings:
     }
 
 
+def _glm_ocr(keys: _Keys, header: Header) -> Settings:
+    own = {"model_type": "glm_ocr", "intermediate_size": keys.size("feed_forward_length")}
+    return own | _attention(keys, keys.number("rope.partial_rotary_factor", 1.0))
+
+
 def _delta_heads(header: Header) -> int:
     """No key has their number, but each has a row in this matrix."""
     found = (t for name, t in header.tensors.items() if name.endswith(".ssm_beta.weight"))
@@ -145,6 +152,7 @@ def _attention(keys: _Keys, rotating_share: float) -> Settings:
             "factor": factor or 1.0,
             "rope_theta": keys.number("rope.freq_base", 10000.0),
             "rotary_dim": rotating,
+            "mrope_section": keys.get("rope.mrope_section"),
         },
     }
 
@@ -162,4 +170,5 @@ ARCHITECTURES: dict[str, Callable[[_Keys, Header], Settings]] = {
     "qwen35": _qwen,
     "qwen35moe": _qwen_with_experts,
     "kimi-linear": _kimi,
+    "glmocr": _glm_ocr,
 }

@@ -11,6 +11,7 @@ from mlx_runner.checkpoints.gguf.architectures import read_config
 from mlx_runner.checkpoints.gguf.header import TENSOR_TYPES, LongList, Placed
 from mlx_runner.checkpoints.gguf.names import canonical_name
 from mlx_runner.checkpoints.gguf.parts import part_paths, read_parts
+from mlx_runner.checkpoints.towers import IN_GGUF
 from mlx_runner.errors import LoadError
 
 # Our option -> its key under general.sampling.
@@ -35,6 +36,7 @@ class GgufCheckpoint(Checkpoint):
 
     metadata: Config
     placed: dict[str, Placed]  # The language model's tensors, by their canonical names.
+    tower: dict[str, Placed]  # The vision tower's, by the names that they have in the file.
     modelfile: Modelfile
 
     @classmethod
@@ -58,12 +60,20 @@ class GgufCheckpoint(Checkpoint):
                     f"Use a file of these types: {', '.join(TENSOR_TYPES.values())}."
                 )
             placed[ours] = place
+        readable = {n: t for n, t in header.tensors.items() if t.kind in TENSOR_TYPES.values()}
+        tower = {name: place for name, place in readable.items() if IN_GGUF.match(name)}
         metadata = Config(header.metadata, config.origin)
         advised = {ours: metadata.get(f"general.sampling.{key}") for ours, key in SAMPLING.items()}
         generation = {name: value for name, value in advised.items() if value is not None}
         generation |= modelfile.sampling | ({"stop": modelfile.stop} if modelfile.stop else {})
         return cls(
-            paths[0], config, generation, metadata=metadata, placed=placed, modelfile=modelfile
+            paths[0],
+            config,
+            generation,
+            metadata=metadata,
+            placed=placed,
+            tower=tower,
+            modelfile=modelfile,
         )
 
     def items(self, key: str, kind: type) -> list[Any]:

@@ -30,6 +30,12 @@ def _experts(shared: str) -> dict[str, str]:
 
 BLOCKS = {
     "llama": _BLOCK,
+    "glm_ocr": {
+        **_BLOCK,
+        "attn_out": "self_attn.o_proj",
+        "post_attn_norm": "post_self_attn_layernorm",
+        "post_ffn_norm": "post_mlp_layernorm",
+    },
     "qwen3_5": {
         **_BLOCK,
         **_experts("shared_expert"),

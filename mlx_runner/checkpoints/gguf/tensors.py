@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from mlx_runner.checkpoints.blocks import BLOCK_TYPES
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.checkpoints.gguf.header import Placed
+from mlx_runner.checkpoints.glm import in_halves
 from mlx_runner.checkpoints.mapping import map_file
 from mlx_runner.checkpoints.naming import unstacked
 from mlx_runner.checkpoints.safetensors import FLOAT_NAMES
@@ -20,11 +21,15 @@ LARGEST_DECAY = 1 << 20  # It has a number for each head, and it is decoded at o
 
 
 def read_tensors(placed: dict[str, Placed], config: Config) -> dict[str, Tensor]:
-    files = {path: map_file(path) for path in {place.path for place in placed.values()}}
     tensors: dict[str, Tensor] = {}
-    for name, place in placed.items():
-        tensors.update(_restored(name, _view(files[place.path], place), config))
+    for name, tensor in views(placed).items():
+        tensors.update(_restored(name, tensor, config))
     return tensors
+
+
+def views(placed: dict[str, Placed]) -> dict[str, Tensor]:
+    files = {path: map_file(path) for path in {place.path for place in placed.values()}}
+    return {name: _view(files[place.path], place) for name, place in placed.items()}
 
 
 def _view(content: mmap.mmap, place: Placed) -> Tensor:
@@ -63,11 +68,7 @@ def _in_halves(rows: int, config: Config) -> NDArray[np.int64] | None:
     size, rotating = config.size("head_dim"), config.section("rope_parameters").size("rotary_dim")
     if rows % size or rows > config.size("num_attention_heads") * size:
         return None
-    return (
-        np.arange(rows)
-        .reshape(-1, size)[:, np.r_[0:rotating:2, 1:rotating:2, rotating:size]]
-        .ravel()
-    )
+    return in_halves(rows, size, rotating)
 
 
 def _in_groups(module: str, rows: int, config: Config) -> NDArray[np.int64] | None:

@@ -13,7 +13,7 @@ from numpy import ascontiguousarray as packed
 from numpy.typing import NDArray
 
 from mlx_runner.checkpoints.tensor import Tensor
-from mlx_runner.kernels.cpu import attention, compiler, recurrence, rowwise
+from mlx_runner.kernels.cpu import attention, compiler, recurrence, rowwise, vision
 from mlx_runner.kernels.cpu.functions import TILE_TOKENS
 from mlx_runner.kernels.cpu.matrices import Matrix, Stack
 from mlx_runner.kernels.cpu.products import MOST_TILED_TOKENS
@@ -121,6 +121,36 @@ class CpuKernels(Kernels):
             decay_per_channel=decay.ndim == 3,
         )
         return out, new_memory
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        out = np.empty(x.shape, np.float32)
+        vision.layer_norm(len(x), packed(x), weight, bias, out, width=len(weight), eps=eps)
+        return out
+
+    def gelu(self, x: Array, approximate: bool = False) -> Array:
+        out = np.empty(x.shape, np.float32)
+        vision.gelu(len(x), packed(x), out, width=x.shape[1], approximate=approximate)
+        return out
+
+    def axial_rotation(self, positions: NDArray[np.int64], wavelengths: Array) -> Any:
+        angles = packed(positions, np.float32) * (1 / wavelengths)
+        return np.cos(angles), np.sin(angles)
+
+    def full_attention(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
+        (tokens, heads, size), length = queries.shape, keys.shape[1]
+        out = np.empty((tokens, heads * size), np.float32)
+        # Queries that come after the last key see all of them.
+        attention.attend_tiled(
+            *(-(-tokens // TILE_TOKENS) * heads, packed(queries), keys, values, out),
+            *(length, length, tokens),
+            heads=heads,
+            kv_heads=heads,
+            size=size,
+            value_stride=size,
+            value_size=size,
+            scale=scale,
+        )
+        return out
 
     def history(self, heads: int, capacity: int, size: int, source: Array, length: int) -> Array:
         # A mapping of its own goes back to the system when freed; the heap would keep the holes.

@@ -145,7 +145,7 @@ def attend_tiled(
 ) -> None:
     """One head and a tile of tokens per task, with the tokens across the lanes."""
     head, first = task % heads, task // heads * TILE_TOKENS
-    length = start + minimum(first + TILE_TOKENS, tokens)
+    length = minimum(start + minimum(first + TILE_TOKENS, tokens), capacity)
     kv_head = head // (heads // kv_heads)
     keys += kv_head * capacity * size
     values += kv_head * capacity * value_stride

@@ -1,0 +1,107 @@
+"""How a checkpoint wants its images: at what size, and in which units."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from mlx_runner.checkpoints.config import Config, read_json
+from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.checkpoints.gguf import GgufCheckpoint
+from mlx_runner.images.picture import Size
+
+BICUBIC = 3
+LARGEST_SIDE_OF_TOKEN = 256  # In pixels. The published ones are 28 and 32.
+MOST_RESIZED_PIXELS = 1 << 28
+
+# What each family's makers publish, for a conversion that has lost the processor's file.
+PUBLISHED: dict[str, dict[str, Any]] = {
+    "glm_ocr": {
+        "patch_size": 14,
+        "shortest_edge": 12_544,
+        "longest_edge": 9_633_792,
+        "image_mean": [0.48145466, 0.4578275, 0.40821073],
+        "image_std": [0.26862954, 0.26130258, 0.27577711],
+    },
+    "qwen3_5": {
+        "patch_size": 16,
+        "shortest_edge": 65_536,
+        "longest_edge": 16_777_216,
+        "image_mean": [0.5, 0.5, 0.5],
+        "image_std": [0.5, 0.5, 0.5],
+    },
+}
+
+
+@dataclass(frozen=True)
+class Processor:
+    patch_size: int  # In pixels.
+    merge_size: int  # The patches along one side of a token.
+    fewest_pixels: int
+    most_pixels: int
+    counted_frames: int  # GLM-OCR's bounds are on all the frames that a still is repeated for.
+    enlarges_slivers: bool
+    mean: tuple[float, ...]  # Of each colour, from 0 to 1.
+    deviation: tuple[float, ...]
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Processor":
+        family, own = checkpoint.config.family, _own_settings(checkpoint)
+        own.require(do_resize=True, do_rescale=True, do_normalize=True, resample=BICUBIC)
+        settings = PUBLISHED[family] | own.settings | own.section("size").settings
+        given, tower = Config(settings, own.origin), checkpoint.config.section("vision_config")
+        patch_size = tower.size("patch_size", given.size("patch_size"), LARGEST_SIDE_OF_TOKEN)
+        most = given.size("max_pixels", given.size("longest_edge"), MOST_RESIZED_PIXELS)
+        is_glm = family == "glm_ocr"
+        return cls(
+            patch_size,
+            merge_size=tower.size("spatial_merge_size", 2, LARGEST_SIDE_OF_TOKEN // patch_size),
+            fewest_pixels=given.size("min_pixels", given.size("shortest_edge"), most),
+            most_pixels=most,
+            counted_frames=tower.size("temporal_patch_size", 2) if is_glm else 1,
+            enlarges_slivers=is_glm,
+            mean=_per_colour(given, "image_mean", above=-math.inf),
+            deviation=_per_colour(given, "image_std", above=0),
+        )
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.merge_size
+
+    def grid(self, size: Size) -> tuple[int, int]:
+        """The rows and columns of tokens: the nearest to `size` that is within the bounds.
+
+        The order of the arithmetic is the reference's, since it decides which way a tie rounds.
+        """
+        (width, height), side, frames = size, self.token_side, self.counted_frames
+        if self.enlarges_slivers and min(size) < side:
+            width, height = (int(length * (side / min(size))) for length in size)
+        rows, columns = round(height / side), round(width / side)
+        pixels = frames * rows * columns * side**2
+        if pixels > self.most_pixels:
+            excess = math.sqrt(frames * height * width / self.most_pixels)
+            rows, columns = (max(1, math.floor(n / excess / side)) for n in (height, width))
+        elif pixels < self.fewest_pixels:
+            lack = math.sqrt(self.fewest_pixels / (frames * height * width))
+            rows, columns = (math.ceil(n * lack / side) for n in (height, width))
+        return rows, columns
+
+    def tokens(self, size: Size) -> int:
+        return math.prod(self.grid(size))
+
+
+def _own_settings(checkpoint: Checkpoint) -> Config:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return checkpoint.config.section("image_processor")
+    newer, older = (checkpoint.path / f"{n}_config.json" for n in ("processor", "preprocessor"))
+    nested = Config(read_json(newer, optional=True), str(newer)).section("image_processor")
+    return nested if nested.settings else Config(read_json(older, optional=True), str(older))
+
+
+def _per_colour(settings: Config, key: str, above: float) -> tuple[float, ...]:
+    given = settings.get(key)
+    values = given if isinstance(given, list) else [given] * 3
+    if len(values) != 3 or not all(
+        type(v) in (int, float) and above < v < math.inf for v in values
+    ):
+        raise settings.error(key, "a number for each of red, green and blue")
+    return tuple(values)
