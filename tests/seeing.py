@@ -1,9 +1,20 @@
 """The tiny checkpoints that see, and what transformers makes of the same chats."""
 
+import itertools
 import json
+from dataclasses import replace
 
 import numpy as np
 
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.engine.engine import Engine
+from mlx_runner.engine.loading import load_model
+from mlx_runner.engine.tower import LazyTower
+from mlx_runner.options import Options
+from mlx_runner.protocol import Decoded, Generate, Language, Load, Prefilled
+from mlx_runner.text.prompter import Prompter
+from mlx_runner.watchdog.pace import Pace
+from mlx_runner.watchdog.transcript import Transcript
 from tests.support import REFERENCE, TINY
 
 NAMES = ["glm-ocr", "qwen-vision"]
@@ -11,7 +22,7 @@ VISION = REFERENCE / "vision"
 IMAGES = VISION / "images"
 CHATS = json.loads((VISION / "chats.json").read_text())
 TOLERANCE = 2e-3
-GREEDY = {"temperature": 0, "presence_penalty": 0, "max_tokens": 8, "logprobs": 999}
+GREEDY = {"temperature": 0, "max_tokens": 8, "logprobs": 999}
 
 
 def image(source):
@@ -46,3 +57,42 @@ def assert_as_in_transformers(reply, name, case, tolerance=TOLERANCE):
     assert reply.usage.prompt_tokens == len(prompt)
     assert reply.tokens == wanted.argmax(axis=1).tolist()
     np.testing.assert_allclose(logprobs_of(reply), wanted, atol=tolerance)
+
+
+class Bare:
+    """An engine in this process, to be stepped and looked into. `plan` changes its memory plan."""
+
+    def __init__(self, source, device, **plan):
+        checkpoint = locate(source)
+        model, memory, _ = load_model(Load(checkpoint, device, 8192, None))
+        memory, self.prompter = replace(memory, **plan), Prompter(checkpoint)
+        self.tower = LazyTower(checkpoint, model.layout, memory, device)
+        language = Language(self.prompter.tokenizer.vocabulary, frozenset(), [])
+        self.engine = Engine(model, memory, language, Pace(1), self._receive, tower=self.tower)
+        self.events, self._transcripts, self._ids = [], {}, itertools.count()
+
+    def add(self, messages, think=None, **options):
+        prompt = self.prompter.chat(messages, think)
+        request = Generate(next(self._ids), prompt, Options(**GREEDY | options))
+        self.engine.add(request)
+        return self._transcripts.setdefault(request.id, Transcript(request))
+
+    def finish(self):
+        while not self.engine.is_idle:
+            self.engine.step()
+
+    def reply(self, messages, **options):
+        self.events.clear()
+        transcript = self.add(messages, **options)
+        self.finish()
+        return transcript.reply()
+
+    def sent(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def _receive(self, event):
+        self.events.append(event)
+        if isinstance(event, Decoded):
+            self._transcripts[event.id].append(event.chunk, event.logprobs)
+        elif isinstance(event, Prefilled):
+            self._transcripts[event.id].cached_tokens = event.cached

@@ -48,20 +48,25 @@ def chat(model: str | None, **given: Any) -> None:
 @main.command()
 @click.argument("model")
 @click.argument("prompt", required=False)
+@click.option(
+    "--image", "images", multiple=True, metavar="FILE", help="Show it an image. May be repeated."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the whole reply as one JSON object.")
 @click.option("--raw", is_flag=True, help="Continue the prompt, with no chat template.")
 @click.option("--logprobs", type=int, help="With --json: the likeliest tokens at each step.")
 @flags.formatting
 @flags.generating
 @flags.loading
-def run(model: str, prompt: str | None, as_json: bool, raw: bool, **given: Any) -> None:
+def run(
+    model: str, prompt: str | None, images: tuple[str, ...], as_json: bool, raw: bool, **given: Any
+) -> None:
     """Answer one prompt. Piped input is added after it.
 
     Only the answer goes to stdout.
     """
     from mlx_runner.cli.run import run
 
-    run(model, prompt, Settings.of(given), as_json=as_json, raw=raw)
+    run(model, prompt, images, Settings.of(given), as_json=as_json, raw=raw)
 
 
 @main.command()

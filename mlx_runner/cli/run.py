@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import sys
+from collections.abc import Sequence
 
 import click
 from rich.text import Text
@@ -11,15 +12,26 @@ from rich.text import Text
 import mlx_runner
 from mlx_runner.cli import terminal
 from mlx_runner.cli.flags import Settings
+from mlx_runner.images.sources import part_for
 from mlx_runner.text.printable import printable
 
 
-def run(source: str, prompt: str | None, settings: Settings, *, as_json: bool, raw: bool) -> None:
+def run(
+    source: str,
+    prompt: str | None,
+    images: Sequence[str],
+    settings: Settings,
+    *,
+    as_json: bool,
+    raw: bool,
+) -> None:
     text = "\n\n".join(part for part in (prompt, _piped_input()) if part)
-    if not text.strip():
+    if not (text.strip() or images):
         raise click.UsageError("Give a prompt, as an argument or on standard input.")
-    if raw and settings.system:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    if raw and (settings.system or images):
+        flag = "--image" if images else "--system"
+        raise click.UsageError(f"{flag} needs the chat template, which --raw leaves out.")
+    content = [*map(part_for, images), {"type": "text", "text": text}]  # Before a long download.
     system = [{"role": "system", "content": settings.system}] if settings.system else []
 
     with terminal.reporting() as reporter, mlx_runner.load(source, **settings.load) as model:
@@ -27,7 +39,7 @@ def run(source: str, prompt: str | None, settings: Settings, *, as_json: bool, r
         if raw:
             stream = model.complete(text, **settings.options)
         else:
-            stream = model.chat([*system, {"role": "user", "content": text}], **settings.options)
+            stream = model.chat([*system, {"role": "user", "content": content}], **settings.options)
         try:
             _show(stream, shows_answer=not as_json)
             reply = stream.result()

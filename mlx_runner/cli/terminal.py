@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import platformdirs
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
 from mlx_runner.text.printable import printable
@@ -27,35 +28,55 @@ def notice(message: str, style: str = "yellow") -> None:
     console.print(Text(printable(message), style))
 
 
+@dataclass(frozen=True)
+class Reading:
+    """How far the model has come with the prompt, or with one of its images."""
+
+    done: int = 0
+    total: int = 0
+    is_image: bool = False
+
+    @classmethod
+    def of(cls, record: logging.LogRecord) -> "Reading | None":
+        look = getattr(record, "look", None)
+        progress = look or getattr(record, "prefill", None)
+        return cls(progress[0], progress[1], is_image=bool(look)) if progress else None
+
+    def __str__(self) -> str:
+        if self.is_image:
+            return f"Reading an image: {100 * self.done // self.total}%"
+        return f"Reading the prompt: {self.done:,}/{self.total:,} tokens"
+
+
 class PrefillProgress:
     """A bar for a prompt that takes a while to read; without a terminal, a line now and then."""
 
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._due: float | None = None
+        self._is_image = False
 
-    def update(self, done: int, total: int) -> None:
-        now = time.monotonic()
+    def update(self, reading: Reading) -> None:
+        now, done, total = time.monotonic(), reading.done, reading.total
+        if reading.is_image != self._is_image:  # The time left is reckoned afresh.
+            self.close()
+            self._is_image = reading.is_image
         if done >= total:
             self.close()
-        elif self._due is None and total - done < 4 * done:  # It may be over in a moment.
-            self._due = now + LONG_PREFILL_SECONDS
+        elif self._due is None and (reading.is_image or total - done < 4 * done):
+            self._due = now + LONG_PREFILL_SECONDS  # It may be over in a moment.
         elif console.is_terminal and now >= (self._due or now):
             if self._bar is None:
-                columns = (
-                    "Reading the prompt",
-                    BarColumn(),
-                    MofNCompleteColumn(),
-                    TimeRemainingColumn(),
-                )
+                columns = "{task.description}", BarColumn(), TimeRemainingColumn()
                 self._bar = Progress(
                     *columns, console=console, transient=True, redirect_stdout=False
                 )
                 self._bar.add_task("")
                 self._bar.start()
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+            task = self._bar.task_ids[0]
+            self._bar.update(task, description=str(reading), completed=done, total=total)
         elif now >= (self._due or now):
-            notice(f"Reading the prompt: {done}/{total} tokens", "dim")
+            notice(str(reading), "dim")
             self._due = now + PLAIN_REPORT_SECONDS
 
     def close(self) -> None:
@@ -73,8 +94,8 @@ class Reporter(logging.Handler):
         self.shows_incidents = True
 
     def emit(self, record: logging.LogRecord) -> None:
-        if progress := getattr(record, "prefill", None):
-            self.prefill.update(*progress)
+        if reading := Reading.of(record):
+            self.prefill.update(reading)
         elif record.name == "mlx_runner.stack":
             _save_stack(record.getMessage())
         elif self.shows_incidents or not hasattr(record, "incident"):

@@ -63,7 +63,7 @@ class Sequence:
             self._snapshot_points = {self.prompt.stable}
             if hit.length + WORTH_A_SNAPSHOT <= hit.shared < self.prompt.stable:
                 self._snapshot_points.add(hit.shared)
-            if self.album:  # And where another question about the same images would begin.
+            elif self.album:  # Or else where another question about the same images would begin.
                 self._snapshot_points.add(self.album.ends[-1])
             self.snapshot_if_due()
         self._stops = self._snapshot_points | (self.album.edges if self.album else set())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.mapping import release
@@ -13,7 +14,7 @@ from mlx_runner.errors import LoadError
 from mlx_runner.images.patches import Patches, cut
 from mlx_runner.images.picture import Picture
 from mlx_runner.images.processor import Processor
-from mlx_runner.images.room import SCORE_BYTES, ImageRoom
+from mlx_runner.images.room import ImageRoom
 from mlx_runner.models import TOWERS
 from mlx_runner.models.state import Layout
 from mlx_runner.models.vision import Tower
@@ -33,7 +34,7 @@ class LazyTower:
         if self._tensors:
             with suppress(LoadError):  # It is said to whoever sends an image.
                 self._processor = Processor.read(checkpoint)
-                self.room = self._measure(layout, memory, device)
+                self.room = self._measure(memory, device)
 
     def load(self, heartbeat: Callable[[], None]) -> Tower:
         if self.loaded is None:
@@ -51,26 +52,28 @@ class LazyTower:
             for array in tensor.arrays:
                 release(array)
 
-    def strips(self, picture: Picture, most_patches: int) -> list[Patches]:
-        scores = self.room.scores_per_image_token * picture.tokens
-        if scores > SCORE_BYTES:
-            most_patches = most_patches * SCORE_BYTES // scores
-        return cut(picture, self._processor, most_patches)
+    def strips(self, picture: Picture, memory: MemoryPlan) -> list[Patches]:
+        """The tower takes turns with the decoder, so a strip has the scratch of a step."""
+        vision, processor = self._config.section("vision_config"), self._processor
+        width, heads = vision.size("hidden_size"), vision.size("num_heads")
+        widest = max(2 * vision.size("intermediate_size"), 3 * width, 3 * processor.patch_size**2)
+        plan = replace(
+            memory,
+            scratch_per_token=LIVE_ACTIVATIONS * 4 * widest,
+            scratch_per_score=2 * 4 * heads * self._kernels.keeps_scores(width // heads),
+        )
+        patches = picture.tokens * processor.merge_size**2
+        return cut(picture, processor, plan.tokens_per_step(patches))
 
-    def _measure(self, layout: Layout, memory: MemoryPlan, device: str) -> ImageRoom:
+    def _measure(self, memory: MemoryPlan, device: str) -> ImageRoom:
         vision, itemsize = self._config.section("vision_config"), self._kernels.itemsize
         width, heads = vision.size("hidden_size"), vision.size("num_heads")
-        patches, pixels = self._processor.merge_size**2, 3 * self._processor.patch_size**2
-        widest = max(vision.size("intermediate_size"), width, pixels)
-        rotation = 4 * (width // heads)
+        rotation, pixels = 4 * (width // heads), 3 * self._processor.patch_size**2
+        per_patch = LIVE_PER_PATCH * itemsize * width + rotation + pixels
         embedding = 2 * itemsize * self._config.size("hidden_size")  # In strips, and then joined.
-        has_scores = self._kernels.keeps_scores(width // heads)
         return ImageRoom(
             tower=resident_bytes(self._tensors, device),
-            per_strip=memory.chunk * LIVE_ACTIVATIONS * 4 * widest + layout.carry_bytes,
-            per_image_token=patches * (LIVE_PER_PATCH * itemsize * width + rotation + pixels)
-            + embedding,
-            scores_per_image_token=has_scores * patches * memory.chunk * heads * 2 * 4,
+            per_image_token=per_patch * self._processor.merge_size**2 + embedding,
             spare=memory.state - memory.per_sequence - HISTORY_BLOCK * memory.per_token,
             per_token=memory.per_token,
         )

@@ -85,9 +85,10 @@ class Viewer:
                 tower = self._tower.load(heartbeat=lambda: self._send(Preparing()))
             except LoadError as error:
                 return self._refuse(sequence, f"Cannot load the vision tower. {error}")
-            sequence.look = Look(tower, self._tower.strips(picture, self._scheduler.memory.chunk))
+            sequence.look = Look(tower, self._tower.strips(picture, self._scheduler.memory))
         look, until = sequence.look, time.monotonic() + TURN_SECONDS
         self._send(Stepping(MARGIN * look.slowest) if look.is_timed else Preparing())
+        look.advance()
         while look.embeddings is None and time.monotonic() < until:
             look.advance()
         return self._send(Looked(sequence.id, look.done, look.total))

@@ -3,18 +3,19 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from mlx_runner.errors import RequestError
 from mlx_runner.images.picture import Size
 
 MOST_PIXELS = 128_000_000
 MOST_ELONGATION = 200  # As in the reference processors.
+SIDEWAYS = (5, 6, 7, 8)  # Of EXIF's orientations.
 
 
 class Format(NamedTuple):
@@ -65,6 +66,16 @@ def opened(content: Any, name: str) -> Image.Image:
     else:
         return image
     raise RequestError(f"Cannot read {name}: it has {size} pixels, and {problem}.")
+
+
+def size_as_seen(image: Image.Image) -> Size:
+    """By the header alone. `getexif` would decode a whole PNG, in case its notes come last."""
+    notes, (width, height) = Image.Exif(), image.size
+    with suppress(Exception):
+        notes.load(image.info["exif"])
+        if notes[ExifTags.Base.Orientation] in SIDEWAYS:
+            return Size(height, width)
+    return Size(width, height)
 
 
 def as_seen(image: Image.Image, name: str) -> Image.Image:

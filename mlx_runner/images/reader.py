@@ -43,7 +43,7 @@ class ImageReader:
     def measure(self, part: Mapping[str, Any], name: str) -> Attachment:
         from mlx_runner.images import decoding
 
-        size = Size(*decoding.opened(content_of(part, name), name).size)
+        size = decoding.size_as_seen(decoding.opened(content_of(part, name), name))
         return Attachment(name, part, size, self.processor.tokens(size))
 
     def read(self, attachment: Attachment) -> Picture:

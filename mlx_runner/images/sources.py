@@ -29,14 +29,24 @@ def content_of(part: Mapping[str, Any], name: str) -> Any:
         case str(url) if _is_url(url, "http://", "https://"):
             raise RequestError(f"Give {name} as a path, bytes or a PIL image. {NOT_FETCHED}")
         case str() | os.PathLike() as path:
-            return read_file(path)
+            return _read_file(path)
         case bytes() | bytearray() | memoryview() as content:
             return bytes(content)
         case other:
             return other
 
 
-def read_file(name: str | os.PathLike[str]) -> bytes:
+def part_for(path: str) -> dict[str, Any]:
+    """A part that holds the file itself, and so outlives it. Its header has been checked."""
+    from mlx_runner.images import decoding
+
+    content = _read_file(path)
+    decoding.opened(content, path)
+    kind, data = decoding.format_of(content, path), base64.b64encode(content).decode()
+    return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}
+
+
+def _read_file(name: str | os.PathLike[str]) -> bytes:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises on an unknown user)
     try:
         status = path.stat()

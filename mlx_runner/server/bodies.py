@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from mlx_runner.server.wire import Failure
 from mlx_runner.units import format_bytes
 
-LARGEST_BODY = 16_000_000
+LARGEST_BODY = 64_000_000  # A conversation brings all its photographs with every turn.
 QUICK_BODY = 100_000  # Bytes. To check a larger one on the event loop would hold up every stream.
 
 

@@ -50,5 +50,4 @@ def log_prefill(event: Prefilled) -> None:
 
 def log_look(event: Looked) -> None:
     progress = event.done, event.total
-    extra = {"prefill": progress, "is_image": True}
-    log.debug("Took %d of %d steps over an image", *progress, extra=extra)
+    log.debug("Took %d of %d steps over an image", *progress, extra={"look": progress})

@@ -14,10 +14,11 @@ import mlx_runner
 from mlx_runner.checkpoints.catalog import cards
 from mlx_runner.options import ChatOptions
 from tests.docs.commands_page import page
-from tests.support import ROOT
+from tests.support import ROOT, TINY
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = ROOT / "examples"
+STAND_INS = {"read_page.py": ["--model", TINY / "glm-ocr"]}  # For a model too large to download.
 
 
 def test_the_commands_page_is_fresh():
@@ -56,7 +57,8 @@ def test_the_readmes_code(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_scripts(name, tmp_path):
-    run_python(name, folder=shutil.copytree(EXAMPLES, tmp_path / "examples"))
+    folder = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    run_python(name, *STAND_INS.get(name, []), folder=folder)
 
 
 @pytest.mark.slow

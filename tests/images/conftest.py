@@ -1,6 +1,5 @@
 import pytest
 
-import mlx_runner
 from tests.seeing import NAMES
 from tests.support import in_half_precision
 
@@ -17,7 +16,6 @@ def name(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def model(folders, name, device):
-    with mlx_runner.load(folders[name], device=device) as model:
-        yield model
+@pytest.fixture
+def folder(folders, name):
+    return folders[name]

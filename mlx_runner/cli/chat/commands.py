@@ -11,11 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from mlx_runner.cli import terminal
-from mlx_runner.cli.chat import options, saved
+from mlx_runner.cli.chat import dropping, options, saved
 from mlx_runner.cli.chat.conversation import Conversation, Turn, text_of
 from mlx_runner.cli.chat.errors import ChatError, suggestion
 from mlx_runner.cli.chat.session import Session
 from mlx_runner.cli.chat.status import describe
+from mlx_runner.errors import RequestError
+from mlx_runner.images.sources import part_for
+from mlx_runner.text.messages import Part
 from mlx_runner.text.printable import printable
 
 Action = Callable[[Session, str], None]
@@ -45,7 +48,7 @@ def carry_out(session: Session, entry: str) -> None:
     """Run a command, or send a message."""
     match = COMMAND_LINE.fullmatch(entry.rstrip())
     if not match:
-        return session.ask(entry)
+        return _send(session, entry)
     word, argument = match[1], match[2] or ""
     name = ALIASES.get(word.lower(), word.lower())
     if name in COMMANDS:
@@ -53,7 +56,7 @@ def carry_out(session: Session, entry: str) -> None:
             raise ChatError(f"{name} takes nothing after it.")
         return COMMANDS[name].action(session, argument)
     if os.path.lexists(word):  # As in "/tmp is full".
-        return session.ask(entry)
+        return _send(session, entry)
     hint = suggestion(name, COMMANDS, "/help lists them.")
     raise ChatError(f"Unknown command {word}. {hint} To send it as it is, put a space first.")
 
@@ -74,7 +77,24 @@ def show_help(session: Session, _: str) -> None:
 @command("/clear", "", "Start again, with the same system message and options.")
 def clear(session: Session, _: str) -> None:
     session.conversation, session.file = Conversation(session.conversation.system), None
+    session.attached = []
     _say("Cleared the chat.")
+
+
+@command("/image", "[FILE|off]", "Attach an image to the next message. So does dropping it here.")
+def image(session: Session, name: str) -> None:
+    if name == "off":
+        session.attached = []
+    elif name and not session.can_see:
+        raise ChatError("This model reads only text.")
+    elif name:
+        pieces = dropping.split(name)
+        are_all_dropped = all(isinstance(piece, Path) for piece in pieces)
+        names = map(str, pieces) if are_all_dropped else [dropping.unquoted(name)]
+        session.attached += [part_for(name) for name in names]
+    count = len(session.attached)
+    images = {0: "No image goes", 1: "1 image goes"}.get(count, f"{count} images go")
+    _say(f"{images} with the next message.")
 
 
 @command("/system", "[TEXT|off]", "Show, set or remove the system message.")
@@ -135,7 +155,7 @@ def undo(session: Session, _: str) -> None:
 @command("/model", "[MODEL]", "Show the model, or go on with another.")
 def model(session: Session, source: str) -> None:
     if source:
-        session.switch_model(_unquoted(source))
+        session.switch_model(dropping.unquoted(source))
     _say(f"The model is {session.source}, on {session.model.device}.")
 
 
@@ -154,6 +174,7 @@ def load(session: Session, name: str) -> None:
     messages, session.file = saved.load(_path(name, session))
     session.conversation = Conversation.of(messages)
     _say(f"Loaded {_count_turns(session)} from {name}.")
+    session.mention_unseen_images()
     if session.is_live and session.conversation.turns:
         _recap(session, session.conversation.turns[-1])
 
@@ -173,6 +194,29 @@ def stats(session: Session, _: str) -> None:
 @command("/exit", "", "Leave.")
 def leave(session: Session, _: str) -> None:
     raise EOFError
+
+
+def _send(session: Session, entry: str) -> None:
+    """A dropped image takes the place of its path. Without any words, it waits for some."""
+    pieces = [entry] if entry.startswith(" ") else dropping.split(entry)
+    paths = [piece for piece in pieces if isinstance(piece, Path)]
+    content: str | list[Part] = entry
+    if paths and len(paths) == len(pieces):
+        return image(session, entry)
+    if paths and session.can_see:
+        content = [
+            part_for(str(piece)) if isinstance(piece, Path) else {"type": "text", "text": piece}
+            for piece in pieces
+        ]
+        _say(f"Sending {', '.join(path.name for path in paths)}.")
+    elif paths:
+        _say("This model reads only text, so it gets the path and not the image.")
+    try:
+        return session.ask(content)
+    except RequestError as error:
+        if session.attached:
+            raise ChatError(f"{error} /image off takes back what is attached.") from None
+        raise
 
 
 def _say(message: str) -> None:
@@ -211,14 +255,7 @@ def _count_turns(session: Session) -> str:
 
 def _path(name: str, session: Session) -> Path:
     if name:
-        return Path(_unquoted(name))
+        return Path(dropping.unquoted(name))
     if not session.file:
         raise ChatError("Name a file: /save chat.json")
     return session.file.path
-
-
-def _unquoted(name: str) -> str:
-    """A file that is dragged to a terminal arrives in quotes, or with its spaces escaped."""
-    is_quoted = len(name) > 1 and name[0] == name[-1] and name[0] in "'\""
-    name = name[1:-1] if is_quoted else name.replace("\\ ", " ")
-    return os.path.expanduser(name)  # noqa: PTH111 (Path's raises on an unknown user)

@@ -30,7 +30,7 @@ class CommandCompleter(Completer):
                 yield from _among(cards(), word)
                 if word:
                     yield from _paths(word, event, only_directories=True)
-            case ["/save", "--force", *words] | ["/save" | "/load", *words] if words:
+            case ["/save", "--force", *words] | ["/save" | "/load" | "/image", *words] if words:
                 yield from _paths(" ".join(words), event)
 
 

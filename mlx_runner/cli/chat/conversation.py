@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from mlx_runner.text.messages import is_image
+
 Message = dict[str, Any]
 Turn = tuple[Message, ...]  # A user's message, and all that answers it.
 
@@ -78,4 +80,10 @@ class Conversation:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    if isinstance(content, str):
+        return content
+    return "".join("[image] " if is_image(part) else part["text"] for part in content)
+
+
+def has_images(message: Message) -> bool:
+    return isinstance(parts := message.get("content"), list) and any(map(is_image, parts))

@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx_runner
 from mlx_runner.cli import terminal
-from mlx_runner.cli.chat.conversation import Conversation, Message
+from mlx_runner.cli.chat.conversation import Conversation, Message, has_images, text_of
 from mlx_runner.cli.chat.options import Options
 from mlx_runner.cli.chat.playback import Playback, outcome
 from mlx_runner.cli.chat.saved import ChatFile
@@ -13,6 +13,7 @@ from mlx_runner.cli.chat.status import Status, speed
 from mlx_runner.cli.chat.views import LiveView, PlainView, View
 from mlx_runner.cli.flags import Settings
 from mlx_runner.results import Usage
+from mlx_runner.text.messages import Part
 
 REPLY_SHARE = 0.25  # Of the context is kept free for the reply, unless max_tokens is less.
 
@@ -26,6 +27,7 @@ class Session:
         self.is_live = is_live
         self.conversation = Conversation().with_system(settings.system)
         self.options = Options(settings.options, settings.load["watchdog"])
+        self.attached: list[Part] = []  # The images for the next message.
         self.file: ChatFile | None = None
         self.last_usage: Usage | None = None
         self.incidents = 0
@@ -46,9 +48,20 @@ class Session:
         rate = speed(usage.generated_tokens, usage.decode_seconds)
         return Status(self.source, self.model.device, used, self.model.context, rate)
 
-    def ask(self, text: str) -> None:
-        self.retries = 0
-        self.answer(self.conversation.asking({"role": "user", "content": text}))
+    @property
+    def can_see(self) -> bool:
+        return "vision" in self.model.capabilities
+
+    def ask(self, content: str | list[Part]) -> None:
+        if self.attached:
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            content = [*self.attached, *parts]
+        self.retries, before = 0, self.conversation
+        try:
+            self.answer(before.asking({"role": "user", "content": content}))
+        finally:
+            if self.conversation is not before:
+                self.attached = []
 
     def answer(self, asked: Conversation, **overrides: Any) -> None:
         """Reply to the last turn of `asked`, which becomes the chat unless it is refused."""
@@ -66,6 +79,10 @@ class Session:
         old.close()
         self._adapt_to_model()
 
+    def mention_unseen_images(self) -> None:
+        if not self.can_see and any(map(has_images, self.conversation.messages)):
+            terminal.notice("This model reads only text, so it is not sent the chat's images.")
+
     def _load(self, source: str) -> mlx_runner.Model:
         self._reporter.shows_incidents = True  # There is no stream to bring them.
         try:
@@ -79,9 +96,18 @@ class Session:
         if self.options.get("think") and "thinking" not in self.model.capabilities:
             self.options.set("think", None)
             terminal.notice("This model cannot think, so it will answer at once.")
+        if self.attached and not self.can_see:
+            self.attached = []
+            terminal.notice("This model reads only text, so no image is attached any more.")
+        self.mention_unseen_images()
+
+    def _readable(self, messages: list[Message]) -> list[Message]:
+        if self.can_see:
+            return messages
+        return [m | {"content": text_of(m)} if has_images(m) else m for m in messages]
 
     def _count_tokens(self, messages: list[Message]) -> int:
-        return self.model.count_tokens(messages, think=self.options.get("think"))
+        return self.model.count_tokens(self._readable(messages), think=self.options.get("think"))
 
     def _submit(
         self, asked: Conversation, options: dict[str, Any]
@@ -91,7 +117,7 @@ class Session:
         asked = asked.fitted(context - reply_room, self._count_tokens)
         while True:
             try:
-                return asked, self.model.chat(asked.sent, **options)
+                return asked, self.model.chat(self._readable(asked.sent), **options)
             except mlx_runner.ContextError:  # Memory may hold less than the context does.
                 if (turns_sent := len(asked.turns) - asked.dropped) == 1:
                     raise

@@ -86,7 +86,7 @@ class LiveView(View):
         self._in_thought = False
         self._settled = [Text()]  # Until the next frame.
         self._is_after_gap = True
-        self._prefill = (0, 0)
+        self._reading = terminal.Reading()
         self._logged: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._reporter = reporter
         reporter.addFilter(self._divert)
@@ -107,10 +107,8 @@ class LiveView(View):
             self._settle([Text()])
 
     def refresh(self, status: Status) -> None:
-        done, total = self._prefill
-        line = status.line(self._console.width)
-        if done < total:
-            line = f"Reading the prompt: {done:,}/{total:,} tokens"
+        reading = self._reading
+        line = str(reading) if reading.done < reading.total else status.line(self._console.width)
         draft = self._shaded(self._markdown.draft())
         gap = [Text()] if draft or not self._is_after_gap else []
         self._draw([*draft, *gap, Text(line, "dim")])
@@ -138,8 +136,8 @@ class LiveView(View):
         """Runs on the supervisor's thread. The reporter gets only what it does not print."""
         if hasattr(record, "incident") or record.name == "mlx_runner.stack":
             return True
-        if progress := getattr(record, "prefill", None):
-            self._prefill = progress
+        if reading := terminal.Reading.of(record):
+            self._reading = reading
         else:
             self._logged.put(record.getMessage())
         return False

@@ -1,0 +1,142 @@
+"""Chunks, batches, the prefix cache and memory never change what a model makes of an image."""
+
+import random
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from mlx_runner.engine import viewer
+from mlx_runner.protocol import Decoded, Looked, Refused
+from tests.seeing import (
+    IMAGES,
+    Bare,
+    assert_as_in_transformers,
+    chat,
+    logprobs_of,
+    question,
+    seen,
+)
+from tests.support import copy_of, rewrite_tensors
+
+ODD = IMAGES / "odd.png"
+SMALL_CASES = ["text", "odd", "two", "extremes", "turns"]
+
+
+@pytest.fixture
+def in_small_steps(monkeypatch):
+    """The tower lets the others have a step after every strip."""
+    monkeypatch.setattr(viewer, "TURN_SECONDS", 0)
+
+
+def assert_same(reply, wanted):
+    assert reply.tokens == wanted.tokens
+    np.testing.assert_allclose(logprobs_of(reply), logprobs_of(wanted), atol=1e-3)
+
+
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_images_cross_the_boundaries_of_chunks(folder, name, device, chunk):
+    assert_as_in_transformers(Bare(folder, device, chunk=chunk).reply(chat("two")), name, "two")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_requests_come_go_and_are_paused(folder, name, device, seed, in_small_steps):
+    chance, bare = random.Random(seed), Bare(folder, device, chunk=[24, 40][seed])
+    arriving, transcripts = chance.sample(SMALL_CASES, 5), {}
+    scheduler, largest_batch = bare.engine.scheduler, 0
+    while arriving or not bare.engine.is_idle:
+        if arriving and chance.random() < 0.3:
+            transcripts[arriving.pop()] = bare.add(chat(arriving[-1]))
+        if len(scheduler.running) > 1 and chance.random() < 0.03:
+            scheduler.pause_youngest()
+        bare.engine.step()
+        largest_batch = max(largest_batch, len(scheduler.running))
+    assert largest_batch > 2
+    for case, transcript in transcripts.items():
+        assert_as_in_transformers(transcript.reply(), name, case)
+
+
+def test_others_go_on_decoding_while_the_tower_works(folders, in_small_steps):
+    bare = Bare(folders["glm-ocr"], "cpu", chunk=16)
+    bare.add(chat("text"), max_tokens=30)
+    bare.add(chat("odd"))
+    bare.finish()
+    kinds = [type(event) for event in bare.sent(Looked | Decoded)]
+    last_look = len(kinds) - kinds[::-1].index(Looked)
+    assert kinds[kinds.index(Looked) : last_look].count(Decoded) > 10
+
+
+def test_the_next_turn_reads_only_the_new_image(folder, name, device):
+    bare = Bare(folder, device)
+    first = bare.reply(chat("turns")[:2])
+    reply = bare.reply(chat("turns"))
+    assert reply.usage.cached_tokens > first.usage.prompt_tokens - 15
+    assert sum(event.done == event.total for event in bare.sent(Looked)) == 1
+    assert_as_in_transformers(reply, name, "turns")
+
+
+def test_another_question_about_the_same_content_needs_no_tower(folder, name, device):
+    bare = Bare(folder, device)
+    bare.reply(question(Image.open(ODD), text="Which colour?"))
+    reply = bare.reply(chat("odd"))
+    assert reply.usage.cached_tokens and not bare.sent(Looked)
+    assert_as_in_transformers(reply, name, "odd")
+
+
+def test_different_images_never_share_state(folder):
+    side = 28 if folder.name == "glm-ocr" else 32  # So that they are not resized.
+    wide = Image.open(ODD).resize((5 * side, 3 * side))
+    last_pixel_differs = wide.copy()
+    last_pixel_differs.putpixel((5 * side - 1, 3 * side - 1), (255, 0, 255))
+    same_bytes_but_tall = Image.frombytes("RGB", wide.size[::-1], wide.tobytes())
+    bare = Bare(folder, "cpu")
+    for image in (wide, last_pixel_differs, same_bytes_but_tall):
+        reply = bare.reply(question(image))
+        assert reply.usage.cached_tokens <= min(bare.prompter.chat(question(image), None).pictures)
+        assert_same(reply, Bare(folder, "cpu").reply(question(image)))
+
+
+def test_typed_image_tokens_do_not_find_an_images_state(folders):
+    bare = Bare(folders["glm-ocr"], "cpu")
+    bare.reply(chat("odd"))
+    prompt = bare.prompter.chat(chat("odd"), None)
+    assert bare.engine.scheduler.cache.find(prompt.tokens).length == min(prompt.pictures)
+
+
+def test_an_image_is_taken_up_where_a_cancelled_request_left_it(folders, device):
+    bare = Bare(folders["glm-ocr"], device, chunk=8)
+    request = bare.add(chat("odd")).request
+    inside = min(request.prompt.pictures) + 1
+    while not any(sequence.computed > inside for sequence in bare.engine.scheduler.running):
+        bare.engine.step()
+    bare.engine.cancel(request.id)
+    reply = bare.reply(chat("odd"))
+    assert inside < reply.usage.cached_tokens < inside + 14
+    assert_as_in_transformers(reply, "glm-ocr", "odd")
+
+
+def test_the_tower_loads_for_the_first_image_and_gives_way_to_text(folder, name):
+    probe = Bare(folder, "cpu", chunk=16)
+    one_request = probe.engine.scheduler.memory.sequence_bytes(1)
+    state = one_request + probe.tower.room.needed(15)
+    bare = Bare(folder, "cpu", chunk=16, state=state)
+    bare.reply(chat("text"))
+    assert bare.tower.loaded is None
+    bare.reply(chat("odd"))
+    bare.reply(chat("text"))
+    assert bare.tower.loaded is not None
+
+    tokens = (state - probe.tower.room.tower) // probe.engine.scheduler.memory.per_token
+    bare.reply("\0" * (tokens - 10), max_tokens=1)
+    assert bare.tower.loaded is None
+    assert_as_in_transformers(bare.reply(chat("two")), name, "two")
+
+
+def test_a_damaged_tower_fails_only_the_request_that_needs_it(name, tmp_path):
+    copy = rewrite_tensors(copy_of(name, tmp_path), lambda n, t: None if "1.norm2." in n else t)
+    bare = Bare(copy, "cpu")
+    text, _ = bare.add(chat("text")), bare.add(chat("odd"))
+    bare.finish()
+    (refusal,) = bare.sent(Refused)
+    assert refusal.id == 1 and "no tensor blocks.1.norm2.weight" in refusal.message
+    assert text.reply().tokens == seen(name, "text")[1].argmax(axis=1).tolist()
