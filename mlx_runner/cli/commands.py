@@ -7,6 +7,7 @@ import click
 import mlx_runner
 from mlx_runner.checkpoints.catalog import default_model
 from mlx_runner.cli import flags, manage
+from mlx_runner.cli.bench import bench
 from mlx_runner.cli.flags import Settings
 from mlx_runner.cli.serve import serve
 from mlx_runner.text.printable import printable
@@ -64,22 +65,6 @@ def run(model: str, prompt: str | None, as_json: bool, raw: bool, **given: Any) 
 
 
 @main.command()
-@click.argument("model", required=False)
-@click.option("--prompt-tokens", type=click.IntRange(1), default=512, show_default=True)
-@click.option("--max-tokens", type=click.IntRange(2), default=64, show_default=True)
-@click.option("--runs", type=click.IntRange(1), default=3, show_default=True)
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
-@flags.loading
-def bench(
-    model: str | None, prompt_tokens: int, max_tokens: int, runs: int, as_json: bool, **given: Any
-) -> None:
-    """Measure speed and memory on this machine."""
-    from mlx_runner.cli.bench import bench
-
-    bench(model or default_model(), Settings.of(given), prompt_tokens, max_tokens, runs, as_json)
-
-
-@main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print a report with no personal paths.")
 def doctor(as_json: bool) -> None:
     """Check this machine, in about a minute and with no download."""
@@ -88,5 +73,5 @@ def doctor(as_json: bool) -> None:
     doctor(as_json)
 
 
-for command in (serve, *manage.COMMANDS):
+for command in (serve, bench, *manage.COMMANDS):
     main.add_command(command)
