@@ -1,4 +1,4 @@
-"""`mlx-runner bench`: how fast a model runs here, and in how much memory."""
+"""`mlx-runner bench`: how fast a model runs here, beside mlx-lm and Ollama."""
 
 from typing import Any
 
@@ -8,18 +8,45 @@ from mlx_runner.checkpoints.catalog import default_model
 from mlx_runner.cli import flags
 from mlx_runner.cli.flags import Settings
 
+TOPICS = ("speed", "streams", "speculation", "startup")
+
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--prompt-tokens", type=click.IntRange(1), default=512, show_default=True)
-@click.option("--max-tokens", type=click.IntRange(2), default=64, show_default=True)
+@click.option(
+    "--prompt-tokens", type=click.IntRange(1), help="The default is 512, or fewer where it is slow."
+)
+@click.option(
+    "--max-tokens", type=click.IntRange(2), help="The default is 64, or fewer where it is slow."
+)
 @click.option("--runs", type=click.IntRange(1), default=3, show_default=True)
+@click.option(
+    "--only", type=click.Choice(TOPICS), multiple=True, help="Just these rows. May be repeated."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
 @flags.loading
 def bench(
-    model: str | None, prompt_tokens: int, max_tokens: int, runs: int, as_json: bool, **given: Any
+    model: str | None,
+    prompt_tokens: int | None,
+    max_tokens: int | None,
+    runs: int,
+    only: tuple[str, ...],
+    as_json: bool,
+    **given: Any,
 ) -> None:
-    """Measure speed and memory on this machine."""
-    from mlx_runner.cli.bench.run import bench
+    """Measure speed and memory on this machine.
 
-    bench(model or default_model(), Settings.of(given), prompt_tokens, max_tokens, runs, as_json)
+    Where they are installed, mlx-lm takes turns with it on a model's folder, and Ollama on a GGUF.
+    """
+    import json
+    import signal
+    import sys
+
+    from mlx_runner.cli import terminal
+    from mlx_runner.cli.bench.measuring import Plan, measure
+
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # Stops the peers.
+    plan = Plan(only or TOPICS, runs, prompt_tokens, max_tokens)
+    with terminal.reporting():
+        report = measure(model or default_model(), Settings.of(given).load, plan)
+    click.echo(json.dumps(report.as_json()) if as_json else report.as_text())

@@ -1,0 +1,160 @@
+"""From a model's name to its report: which sides run, on how much work, and in what order."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+import mlx_runner
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.cli import terminal
+from mlx_runner.cli.bench import mlx_lm_peer, rows
+from mlx_runner.cli.bench.child import Unmeasurable
+from mlx_runner.cli.bench.limits import cost_of, limits_of
+from mlx_runner.cli.bench.memory import PeakMemory
+from mlx_runner.cli.bench.ollama_peer import start_ollama
+from mlx_runner.cli.bench.prompts import REWRITE, Counting
+from mlx_runner.cli.bench.report import RATE, Report, Row
+from mlx_runner.cli.bench.sides import Ours, Side, Timing, run_command
+
+PROMPT_TOKENS, MAX_TOKENS = 512, 64
+TRIAL_PROMPT_TOKENS, TRIAL_MAX_TOKENS = 16, 4
+# Lengths that the user left open are halved until the slowest side takes no longer than this.
+PREFILL_SECONDS, DECODE_SECONDS = 8.0, 3.0
+LONGEST_REWRITE_PREFILL_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    topics: Collection[str]
+    runs: int
+    prompt_tokens: int | None = None
+    max_tokens: int | None = None
+
+    def lengths(self, trials: Sequence[Timing], context: int) -> tuple[int, int]:
+        """Of a prompt and of its reply, for the sides that made these trials."""
+        readable = min(PREFILL_SECONDS * min(trial.prefill for trial in trials), context / 2)
+        writable = min(DECODE_SECONDS * min(trial.decode for trial in trials), context / 4)
+        return (
+            self.prompt_tokens or _halved(PROMPT_TOKENS, max(readable, TRIAL_PROMPT_TOKENS)),
+            self.max_tokens or _halved(MAX_TOKENS, max(writable, TRIAL_MAX_TOKENS)),
+        )
+
+
+def measure(source: str, load_options: dict[str, Any], plan: Plan) -> Report:
+    locate(source)  # A download is no part of the load's time.
+    options = {"fallback": False} | load_options  # A fallback would put two devices in one table.
+    started = time.perf_counter()
+    with mlx_runner.load(source, **options | {"speculate": False}) as model:
+        load_seconds = time.perf_counter() - started
+        with PeakMemory() as peak:
+            bench = Bench(source, model, plan)
+            if "speed" in plan.topics:
+                bench.speed()
+        if "streams" in plan.topics:
+            bench.streams()
+        if "speculation" in plan.topics:
+            bench.speculation(options | {"speculate": options.get("speculate") or True})
+    if "startup" in plan.topics:
+        bench.startup()
+    facts = source, model.device, bench.limits, load_seconds, peak.bytes
+    return Report(*facts, *bench.lengths, bench.rows, bench.skipped)
+
+
+class Bench:
+    """Each topic is a method, which adds its rows or says why it cannot."""
+
+    def __init__(self, source: str, model: mlx_runner.Model, plan: Plan) -> None:
+        self.source, self.model, self.plan = source, model, plan
+        self.checkpoint, self.on_gpu = locate(source), model.device == "gpu"
+        self.limits, self.cost = limits_of(model.device), cost_of(self.checkpoint)
+        self.ours, self.counting = Ours(model), Counting(model)
+        self.our_trial = self._trial(self.ours)
+        self.lengths = plan.lengths([self.our_trial], model.context)
+        self.rows: list[Row] = []
+        self.skipped: list[str] = []
+
+    def speed(self) -> None:
+        terminal.notice("Timing prefill and decoding", "dim")
+        peers = {
+            "mlx-lm": mlx_lm_peer.start_mlx_lm(self.checkpoint, self.on_gpu),
+            "Ollama": start_ollama(self.checkpoint, self.limits.threads, sum(self.lengths)),
+        }
+        compared: list[Row] = []
+        for name, starting in peers.items():  # No file suits both, so at most one of them runs.
+            with self._skipping(name):
+                self._check_room_for_a_copy()
+                with starting as peer:
+                    compared = self._speed_beside(peer)
+        self.rows += compared or self._speed_beside()
+
+    def streams(self) -> None:
+        terminal.notice(f"Timing {rows.STREAMS} streams", "dim")
+        prompt_tokens, max_tokens = self.lengths
+        prompts = [self.counting.prompt(prompt_tokens) for _ in range(rows.STREAMS)]
+        with self._skipping("the streams"):
+            self.rows.append(rows.streams(self.ours, prompts, max_tokens, self.plan.runs))
+
+    def speculation(self, load_options: dict[str, Any]) -> None:
+        terminal.notice("Timing speculation", "dim")
+        with self._skipping("speculation"):
+            seconds = self.model.count_tokens(REWRITE) / self.our_trial.prefill
+            if seconds > LONGEST_REWRITE_PREFILL_SECONDS and not self.plan.prompt_tokens:
+                raise Unmeasurable(f"Its prompt would take {seconds:.0f} s to read.")
+            self._check_room_for_a_copy()
+            with mlx_runner.load(self.source, **load_options) as other:
+                self.rows += rows.speculation(other, self.model, self.lengths[1], self.plan.runs)
+
+    def startup(self) -> None:
+        terminal.notice("Timing the start", "dim")
+        commands = [run_command(self.checkpoint, self.model.device)]
+        with self._skipping("the start"):
+            commands[0].seconds_to_first_token()  # Untimed, so that the files are in memory.
+            with self._skipping("mlx-lm"):
+                peer = mlx_lm_peer.generate_command(self.checkpoint, self.on_gpu)
+                peer.seconds_to_first_token()
+                commands.append(peer)
+            self.rows.append(rows.startup(commands, self.plan.runs))
+
+    def _speed_beside(self, *peers: Side) -> list[Row]:
+        """There is one peer, or none."""
+        trials = [self.our_trial, *map(self._trial, peers)]
+        lengths = self.plan.lengths(trials, self.model.context)
+        timings = rows.time_sides([self.ours, *peers], self.counting, *lengths, self.plan.runs)
+        self.lengths = lengths  # The other rows follow, so that one pair describes the table.
+
+        def row(phase: str, limit: float) -> Row:
+            ours, *theirs = ([getattr(timing, phase) for timing in side] for side in timings)
+            beside = (peers[0].name, theirs[0]) if peers else (None, ())
+            return Row(phase, RATE, ours, *beside, limit)
+
+        return [
+            row("prefill", self.limits.float32_flops / self.cost.flops_per_prompt_token),
+            row("decode", self.limits.bytes_per_second / self.cost.bytes_per_step),
+        ]
+
+    def _trial(self, side: Side) -> Timing:
+        """The second of two short runs. The first pays for loading weights and kernels."""
+        lengths = TRIAL_PROMPT_TOKENS, TRIAL_MAX_TOKENS
+        return rows.time_sides([side], self.counting, *lengths, runs=2)[0][-1]
+
+    def _check_room_for_a_copy(self) -> None:
+        if self.cost.stored_bytes > psutil.virtual_memory().available:
+            raise Unmeasurable("Memory would not hold a second copy of the model.")
+
+    @contextmanager
+    def _skipping(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (Unmeasurable, mlx_runner.RequestError) as reason:
+            if (line := f"Skipped {what}. {reason}") not in self.skipped:
+                self.skipped.append(line)
+
+
+def _halved(length: int, most: float) -> int:
+    while length > most:
+        length //= 2
+    return length

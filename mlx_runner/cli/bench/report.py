@@ -1,0 +1,91 @@
+"""What was measured, as a Markdown table and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from statistics import median
+from typing import Any
+
+from mlx_runner.cli.bench.limits import Limits
+from mlx_runner.text.printable import printable
+from mlx_runner.units import format_bytes
+
+RATE = "tokens/s"
+COLUMNS = ("Row", "mlx-runner", "Beside", "Its figure", "Ratio", "Share of the limit")
+
+
+@dataclass(frozen=True)
+class Row:
+    """Our figure in each run, and that of what ran beside it: a peer, or our own plain decoding."""
+
+    name: str
+    unit: str
+    ours: Sequence[float]
+    beside: str | None = None
+    theirs: Sequence[float] = ()
+    limit: float | None = None  # The figure at which the machine would be used up.
+
+    @property
+    def ratio(self) -> float | None:
+        return median(self.ours) / median(self.theirs) if self.theirs else None
+
+    def cells(self) -> list[str]:
+        sides = [runs for runs in (self.ours, self.theirs) if runs]
+        shares = [f"{median(runs) / self.limit:.0%}" for runs in sides] if self.limit else []
+        return [
+            f"{self.name}, {self.unit}",
+            _with_spread(self.ours),
+            self.beside or "",
+            _with_spread(self.theirs) if self.theirs else "",
+            f"{self.ratio:.2f}" if self.ratio else "",
+            " beside ".join(shares),
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self) | {"ratio": self.ratio}
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    device: str
+    limits: Limits
+    load_seconds: float
+    peak_memory_bytes: int
+    prompt_tokens: int
+    max_tokens: int
+    rows: Sequence[Row]
+    skipped: Sequence[str]
+
+    def as_text(self) -> str:
+        lines = [
+            f"{self.model} on {self.device}, {self.prompt_tokens} + {self.max_tokens} tokens",
+            f"It loaded in {self.load_seconds:.1f} s, and its two processes held at most "
+            f"{format_bytes(self.peak_memory_bytes)}.",
+            str(self.limits),
+            *self.skipped,
+            "",
+            markdown_table([COLUMNS, *(row.cells() for row in self.rows)]),
+        ]
+        return printable("\n".join(lines))
+
+    def as_json(self) -> dict[str, Any]:
+        rates = {
+            f"{row.name}_tokens_per_second": median(row.ours)
+            for row in self.rows
+            if row.name in ("prefill", "decode")
+        }
+        return asdict(self) | rates | {"rows": [row.as_json() for row in self.rows]}
+
+
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading. It reads well in a terminal, and can be pasted into a page."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
+
+
+def _with_spread(runs: Sequence[float]) -> str:
+    middle, least, most = median(runs), min(runs), max(runs)
+    digits = 0 if middle >= 100 else 1 if middle >= 10 else 2
+    spread = f" ({least:.{digits}f} to {most:.{digits}f})" if least < most else ""
+    return f"{middle:.{digits}f}{spread}"

@@ -1,0 +1,96 @@
+"""What every side of a comparison offers, and our own side."""
+
+import math
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import mlx_runner
+from mlx_runner.checkpoints.folder import Checkpoint
+from mlx_runner.cli.bench.child import Child, Unmeasurable
+from mlx_runner.cli.bench.prompts import QUESTION
+
+# A benchmark's replies may well repeat themselves, and should go on all the same.
+LENIENT = mlx_runner.Watchdog(on_loop="ignore", thinking_budget=math.inf)
+
+
+@dataclass(frozen=True)
+class Timing:
+    prompt_tokens: int
+    prompt_seconds: float  # Until the first token of the reply.
+    reply_tokens: int
+    decode_seconds: float  # From the first token to the last.
+
+    @classmethod
+    def of(cls, reply: mlx_runner.Reply) -> "Timing":
+        usage = reply.usage
+        computed = usage.prompt_tokens - usage.cached_tokens
+        return cls(computed, usage.prompt_seconds, usage.generated_tokens, usage.decode_seconds)
+
+    @property
+    def has_decoded(self) -> bool:
+        return self.reply_tokens > 1 and self.decode_seconds > 0
+
+    @property
+    def prefill(self) -> float:
+        return self.prompt_tokens / self.prompt_seconds
+
+    @property
+    def decode(self) -> float:
+        if not self.has_decoded:
+            raise Unmeasurable("A reply ended at its first token, so decoding cannot be timed.")
+        return (self.reply_tokens - 1) / self.decode_seconds
+
+
+class Side(Protocol):
+    """It continues a text greedily, and says how long that took."""
+
+    name: str
+
+    def time(self, prompt: str, max_tokens: int) -> Timing: ...
+
+
+@dataclass(frozen=True)
+class Command:
+    """It asks a model `QUESTION`, and prints the reply after its `banner`."""
+
+    name: str
+    arguments: Sequence[str]
+    banner: bytes = b""
+
+    def seconds_to_first_token(self) -> float:
+        def has_begun(output: bytes) -> bool:
+            return self.banner in output[:-1] if self.banner else bool(output)
+
+        started = time.perf_counter()
+        with Child(self.name, self.arguments) as program:
+            program.close_input()
+            program.wait_for_output(has_begun)
+            return time.perf_counter() - started
+
+
+class Ours:
+    name = "mlx-runner"
+
+    def __init__(self, model: mlx_runner.Model) -> None:
+        self.model = model
+
+    def start(self, prompt: str, max_tokens: int) -> mlx_runner.Stream:
+        return self.model.complete(
+            prompt,
+            max_tokens=max_tokens,
+            temperature=0,
+            presence_penalty=0,
+            repetition_penalty=1,
+            watchdog=LENIENT,
+        )
+
+    def time(self, prompt: str, max_tokens: int) -> Timing:
+        return Timing.of(self.start(prompt, max_tokens).result())
+
+
+def run_command(checkpoint: Checkpoint, device: str) -> Command:
+    run = sys.executable, "-m", "mlx_runner", "run", str(checkpoint.path), QUESTION
+    return Command(Ours.name, [*run, f"--device={device}", "--temperature=0", "--no-think"])
