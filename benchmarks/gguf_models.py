@@ -29,6 +29,8 @@ FILES = {
 def gguf_file(name: str) -> Path:
     path = FOLDER / f"{name}.gguf"
     if not path.exists():
+        if not shutil.which("ollama"):
+            sys.exit(f"There is no ollama on the PATH to write {path.name}.")
         FOLDER.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
             convert(*FILES[name], Path(scratch)).rename(path)

@@ -1,23 +1,23 @@
 """The whole table of docs/performance.md: `mlx-runner bench` on the set models, and the targets.
 
-It needs ollama and mlx_lm.generate on the PATH. Figures gather in the JSON file, so a run of a few
-cases replaces only those.
+It needs ollama and mlx_lm.generate on the PATH, and for `graphs`, psutil in mlx-lm's environment.
+Figures gather in the JSON file, so a run of a few cases replaces only those.
 
 python benchmarks/table.py [CASE...] [--runs N] [--json FILE]
 """
 
 import argparse
+import compileall
 import json
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from gguf_models import gguf_file
+from gguf_models import FILES, gguf_file
 
-from mlx_runner.cli.bench.child import Unmeasurable
+from mlx_runner.cli.bench.child import Unmeasurable, unwind_on_termination
 from mlx_runner.cli.bench.measuring import MAX_TOKENS, PROMPT_TOKENS, Plan, measure
 from mlx_runner.cli.bench.mlx_lm_peer import find_python
 from mlx_runner.cli.bench.report import COLUMNS, RATE, Row, markdown_table
@@ -39,20 +39,29 @@ TARGETS = {
 
 
 def bench(label: str, source: str, topic: str, runs: int) -> dict:
-    path = source if ":" in source else str(gguf_file(source))
+    path = str(gguf_file(source)) if source in FILES else source
     report = measure(path, {"device": "cpu"}, Plan([topic], runs, PROMPT_TOKENS, MAX_TOKENS))
     if not report.rows or not all(row.theirs for row in report.rows):
         raise Unmeasurable(" ".join(report.skipped))
     return {"limits": str(report.limits), "rows": [entry(label, row) for row in report.rows]}
 
 
+def startup(runs: int) -> dict:
+    # pip compiled mlx-lm as it installed it, while a checkout may have no bytecode.
+    compileall.compile_dir(HERE.parent / "mlx_runner", quiet=1)
+    return bench("SmolLM2-135M, bfloat16", "smollm2:135m", "startup", runs)
+
+
 def graphs(runs: int) -> dict:
     command = [find_python(), HERE / "graph_size.py", "--json", f"--runs={runs}"]
+    done = subprocess.run(command, stdout=subprocess.PIPE)
+    if done.returncode:
+        raise Unmeasurable(f"graph_size.py failed in {command[0]}.")
     entries = []
-    for case in map(json.loads, subprocess.check_output(command).splitlines()):
+    for case in map(json.loads, done.stdout.splitlines()):
         label = "{family}, {weights}".format(**case)
         streams = "1 stream" if case["streams"] == 1 else f"{case['streams']} streams"
-        counts = [[Counter(kinds).total()] for kinds in case["operations"].values()]
+        counts = [[sum(kinds.values())] for kinds in case["operations"].values()]
         for name, unit, (ours, theirs) in (
             ("graph", "operations", counts),
             ("building it", "ms", case["milliseconds"].values()),
@@ -68,7 +77,7 @@ CASES = {
     "llama-q4": partial(bench, "Llama-3.2-1B's size, Q4_K_M", "llama-q4", "speed"),
     "speculation": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "speculation"),
     "streams": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "streams"),
-    "startup": partial(bench, "SmolLM2-135M, bfloat16", "smollm2:135m", "startup"),
+    "startup": startup,
     "graphs": graphs,
 }
 
@@ -111,6 +120,7 @@ def main() -> None:
     if arguments.runs < 1:
         parser.error("--runs should be at least 1")
 
+    unwind_on_termination()
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     names = arguments.cases or list(CASES)
     for name in [] if arguments.show else names:

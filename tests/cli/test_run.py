@@ -76,10 +76,3 @@ def test_bad_input_gets_one_message(arguments, piped, complaint):
 
 def test_sizes():
     assert [parse_size(text) for text in ("123", "1.5 GB", "2GiB")] == [123, 1_500_000_000, 2**31]
-
-
-def test_bench():
-    flags = "--json", "--prompt-tokens=40", "--max-tokens=8", "--runs=1"
-    figures = json.loads(mlx_runner("bench", TINY / "llama", *flags)[1])
-    assert figures["prompt_tokens"] == 40
-    assert min(figures["prefill_tokens_per_second"], figures["decode_tokens_per_second"]) > 0

@@ -39,13 +39,12 @@ def bench(
     Where they are installed, mlx-lm takes turns with it on a model's folder, and Ollama on a GGUF.
     """
     import json
-    import signal
-    import sys
 
     from mlx_runner.cli import terminal
+    from mlx_runner.cli.bench.child import unwind_on_termination
     from mlx_runner.cli.bench.measuring import Plan, measure
 
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # Stops the peers.
+    unwind_on_termination()
     plan = Plan(only or TOPICS, runs, prompt_tokens, max_tokens)
     with terminal.reporting():
         report = measure(model or default_model(), Settings.of(given).load, plan)

@@ -2,7 +2,9 @@
 
 import os
 import select
+import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +21,11 @@ GRACE_SECONDS = 5.0
 
 class Unmeasurable(Error):
     """Why a peer or a row is left out, in one line."""
+
+
+def unwind_on_termination() -> None:
+    """Otherwise TERM would end this process at once, and leave its children running."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
 
 class Child:

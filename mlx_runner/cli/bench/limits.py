@@ -1,4 +1,4 @@
-"""The rates that no engine passes: decoding reads every weight, and prefill multiplies by it."""
+"""What the machine allows: decoding reads every weight, and prefill multiplies by it."""
 
 import json
 import math
@@ -20,8 +20,8 @@ class Limits:
     def __str__(self) -> str:
         return (
             f"Measured limits{f' on {self.threads} threads' if self.threads else ''}: "
-            f"{self.bytes_per_second / 1e9:.1f} GB/s for decoding, and for prefill "
-            f"{self.float32_flops / 1e9:.0f} GFLOP/s in float32, which narrower types can pass."
+            f"memory bandwidth {self.bytes_per_second / 1e9:.1f} GB/s, "
+            f"float32 peak {self.float32_flops / 1e9:.0f} GFLOP/s (int8 and float16 can pass it)."
         )
 
 

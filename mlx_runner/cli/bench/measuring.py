@@ -126,14 +126,15 @@ class Bench:
         timings = rows.time_sides([self.ours, *peers], self.counting, *lengths, self.plan.runs)
         self.lengths = lengths  # The other rows follow, so that one pair describes the table.
 
-        def row(phase: str, limit: float) -> Row:
+        def row(phase: str, limit: float, limited_by: str) -> Row:
             ours, *theirs = ([getattr(timing, phase) for timing in side] for side in timings)
             beside = (peers[0].name, theirs[0]) if peers else (None, ())
-            return Row(phase, RATE, ours, *beside, limit)
+            return Row(phase, RATE, ours, *beside, limit, limited_by)
 
+        limits, cost = self.limits, self.cost
         return [
-            row("prefill", self.limits.float32_flops / self.cost.flops_per_prompt_token),
-            row("decode", self.limits.bytes_per_second / self.cost.bytes_per_step),
+            row("prefill", limits.float32_flops / cost.flops_per_prompt_token, "float32 peak"),
+            row("decode", limits.bytes_per_second / cost.bytes_per_step, "memory bandwidth"),
         ]
 
     def _trial(self, side: Side) -> Timing:

@@ -32,11 +32,12 @@ model, tokenizer = mlx_lm.load(folder)
 print(mlx_lm.__version__, file=answers, flush=True)
 for line in sys.stdin:
     prompt = tokenizer.encode(pathlib.Path(prompt_file).read_text("utf-8"))
-    started = time.perf_counter()
-    steps = mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=int(line))
-    times = [time.perf_counter() for _ in steps]
+    times = []
+    for step in mlx_lm.stream_generate(model, tokenizer, prompt, max_tokens=int(line)):
+        times.append(time.perf_counter())
     mx.synchronize()  # It runs a step ahead, which must not spill into the other side's turn.
-    timing = len(prompt), times[0] - started, len(times), times[-1] - times[0]
+    # Prefill is by its own clock, which leaves out the setting up of a request.
+    timing = len(prompt), len(prompt) / step.prompt_tps, len(times), times[-1] - times[0]
     print(json.dumps(timing), file=answers, flush=True)
 """
 

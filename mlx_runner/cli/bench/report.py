@@ -22,7 +22,8 @@ class Row:
     ours: Sequence[float]
     beside: str | None = None
     theirs: Sequence[float] = ()
-    limit: float | None = None  # The figure at which the machine would be used up.
+    limit: float | None = None  # The figure at which `limited_by` would be used up.
+    limited_by: str = ""
 
     @property
     def ratio(self) -> float | None:
@@ -37,7 +38,7 @@ class Row:
             self.beside or "",
             _with_spread(self.theirs) if self.theirs else "",
             f"{self.ratio:.2f}" if self.ratio else "",
-            " beside ".join(shares),
+            f"{' beside '.join(shares)} of {self.limited_by}" if shares else "",
         ]
 
     def as_json(self) -> dict[str, Any]:

@@ -47,8 +47,9 @@ def streams(ours: Ours, prompts: Sequence[str], max_tokens: int, runs: int) -> R
         timings = [(submitted, Timing.of(stream.result())) for submitted, stream in started]
         first = min(submitted + t.prompt_seconds for submitted, t in timings)
         last = max(submitted + t.prompt_seconds + t.decode_seconds for submitted, t in timings)
-        decoded = sum(t.reply_tokens - 1 for _, t in timings)
-        return Timing(0, 0, decoded + 1, last - first).decode
+        if not all(t.has_decoded for _, t in timings):
+            raise Unmeasurable("A reply ended at its first token, so decoding cannot be timed.")
+        return sum(t.reply_tokens - 1 for _, t in timings) / (last - first)
 
     # Only decoding is timed. With the prompts read beforehand, all the streams start together.
     for stream in [ours.start(prompt, 2) for prompt in prompts]:
