@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,9 +46,10 @@ class Plan:
 
 def measure(source: str, load_options: dict[str, Any], plan: Plan) -> Report:
     locate(source)  # A download is no part of the load's time.
-    options = {"fallback": False} | load_options  # A fallback would put two devices in one table.
+    # A fallback would put two devices in one table.
+    options: dict[str, Any] = {"fallback": False, **load_options, "speculate": False}
     started = time.perf_counter()
-    with mlx_runner.load(source, **options | {"speculate": False}) as model:
+    with mlx_runner.load(source, **options) as model:
         load_seconds = time.perf_counter() - started
         with PeakMemory() as peak:
             bench = Bench(source, model, plan)
@@ -57,7 +58,7 @@ def measure(source: str, load_options: dict[str, Any], plan: Plan) -> Report:
         if "streams" in plan.topics:
             bench.streams()
         if "speculation" in plan.topics:
-            bench.speculation(options | {"speculate": options.get("speculate") or True})
+            bench.speculation(options | {"speculate": load_options.get("speculate") or True})
     if "startup" in plan.topics:
         bench.startup()
     facts = source, model.device, bench.limits, load_seconds, peak.bytes
@@ -79,7 +80,7 @@ class Bench:
 
     def speed(self) -> None:
         terminal.notice("Timing prefill and decoding", "dim")
-        peers = {
+        peers: dict[str, AbstractContextManager[Side]] = {
             "mlx-lm": mlx_lm_peer.start_mlx_lm(self.checkpoint, self.on_gpu),
             "Ollama": start_ollama(self.checkpoint, self.limits.threads, sum(self.lengths)),
         }
@@ -128,8 +129,8 @@ class Bench:
 
         def row(phase: str, limit: float, limited_by: str) -> Row:
             ours, *theirs = ([getattr(timing, phase) for timing in side] for side in timings)
-            beside = (peers[0].name, theirs[0]) if peers else (None, ())
-            return Row(phase, RATE, ours, *beside, limit, limited_by)
+            beside, figures = (peers[0].name, theirs[0]) if peers else (None, [])
+            return Row(phase, RATE, ours, beside, figures, limit, limited_by)
 
         limits, cost = self.limits, self.cost
         return [
