@@ -22,6 +22,15 @@ DEVICES = ["cpu", "mlx-cpu", *(["gpu"] if has_metal() else [])]
 SMOLLM2 = "smollm2:135m"
 
 
+def whole_steps(tokens, width):
+    """Inputs that lose nothing when each run of 32 is rounded to bytes, or to float16."""
+    random = np.random.default_rng(tokens)
+    runs = random.integers(-127, 128, (tokens, width // 32, 32))
+    runs[..., 5] = random.choice([-127, 127], runs.shape[:2])
+    steps = 2.0 ** random.integers(-8, -4, (*runs.shape[:2], 1))
+    return (runs * steps).astype(np.float32).reshape(tokens, width)
+
+
 def published(name):
     """A published config or template. Their licences keep them outside the project."""
     path = ROOT.parent / "shared" / "checkpoints" / name

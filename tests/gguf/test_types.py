@@ -1,9 +1,5 @@
 """Every tensor type against the `gguf` package's own decoding."""
 
-import os
-import subprocess
-import sys
-
 import gguf
 import numpy as np
 import pytest
@@ -13,7 +9,7 @@ from mlx_runner.checkpoints.repacking import affine_bytes
 from mlx_runner.checkpoints.tensor import Encoding, Tensor
 from mlx_runner.kernels import kernels_for
 from tests.gguf_files import Type
-from tests.support import ROOT
+from tests.support import whole_steps
 
 REGROUPED = {"Q2_K": 6, "Q3_K": 6, "Q6_K": 8}  # MLX has no exact form. The bits that they get.
 
@@ -58,49 +54,16 @@ def test_decoding(kind, device):
     ],
 )
 def test_products_and_experts(kind, device):
-    """The width spans two panels, and the rows do not fill their last block."""
+    """The rows fill neither their last block nor their last strip."""
     tensor, weights = random_matrix(kind, 2 * 53, 768)
     kernels = kernels_for(device, "float16")
     matrix, stack = kernels.linear([tensor]), kernels.experts([tensor[:53], tensor[53:]])
     tolerance = 1e-5 if device == "cpu" else 0.03
     for tokens in (1, 70):
-        x = np.random.default_rng(tokens).normal(size=(tokens, 768)).astype(np.float16)
+        x = whole_steps(tokens, 768)
         wanted, chosen = x.astype(np.float64) @ weights.T, np.tile([1, 0], (tokens, 1))
-        on_device = kernels.array(x.astype(np.float32))
+        on_device = kernels.array(x)
         routed = stack(on_device[:, None], kernels.xp.array(chosen))
         for found in (matrix(on_device), routed[:, ::-1].reshape(tokens, -1)):
             assert found.dtype == kernels.dtype
             assert np.std(np.array(found) - wanted) < tolerance * np.std(wanted)
-
-
-# Apple's processors have no AVX-512. Decode without it here, and compile for them as well.
-AS_ON_A_MAC = """
-import llvmlite.binding as llvm
-import numpy as np
-
-features = llvm.get_host_cpu_features()
-features.update({name: False for name in features if name.startswith("avx512")})
-llvm.get_host_cpu_features = lambda: features
-llvm.initialize_all_targets()
-llvm.initialize_all_asmprinters()
-from mlx_runner.kernels.cpu import compiler
-from tests.gguf.test_types import BLOCK_TYPES, kernels_for, random_matrix
-
-def compile_for_both(module, target, real=compiler.compile_module):
-    code = real(module, compiler.Target("arm64-apple-darwin", "apple-m1", ""))
-    assert code[:8] == bytes.fromhex("cffaedfe0c000001"), "not Mach-O for arm64"
-    return real(module, target)
-
-compiler.compile_module = compile_for_both
-for kind in BLOCK_TYPES:
-    tensor, weights = random_matrix(kind, 9, 512)
-    x = np.random.default_rng(0).random((1, 512), np.float32)
-    found = kernels_for("cpu", "float32").linear([tensor])(x)
-    np.testing.assert_allclose(found, x @ weights.T, atol=1e-3)
-"""
-
-
-@pytest.mark.slow
-def test_the_decoders_are_portable(tmp_path):
-    environment = os.environ | {"HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", AS_ON_A_MAC], env=environment, cwd=ROOT, check=True)

@@ -6,6 +6,7 @@ import pytest
 
 from mlx_runner.checkpoints.tensor import Encoding, Tensor
 from mlx_runner.kernels import kernels_for
+from tests.support import whole_steps
 
 
 @pytest.fixture
@@ -48,13 +49,42 @@ def test_products_of_quantised_weights(kernels, normal, bits, group):
     tensor, weights = quantized_by_mlx(normal(50, 640), bits, group)
     close(tensor.to_float32(), weights)
     matrix = kernels.linear([tensor])
-    for tokens in (1, 40):
-        x = normal(tokens, 640)
+    for tokens in (1, 70):
+        x = whole_steps(tokens, 640)
         close(matrix(kernels.array(x)), x @ weights.T.astype(np.float64))
+    close(matrix.rows(kernels.xp.array([49, 0, 17])), weights[[49, 0, 17]])
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_largest_codes_times_the_largest_inputs_do_not_overflow(kernels, bits):
+    values = np.ones((3, 512), np.float32)
+    values[:, ::128] = 0
+    tensor = Tensor.encode(values, Encoding("float32", bits, 128))
+    x = np.array([[1], [-1]], np.float32).repeat(512, axis=1)
+    close(kernels.linear([tensor])(kernels.array(x)), x @ values.T)
+
+
+@pytest.mark.parametrize(("width", "error"), [(256, 1e-5), (1024, 0.007)])
+def test_only_wide_products_round_their_inputs_and_only_slightly(normal, width, error):
+    tensor, weights = quantized_by_mlx(normal(50, width), 4, 64)
+    x = normal(9, width)
+    found, wanted = kernels_for("cpu", "float32").linear([tensor])(x), x @ weights.T
+    assert np.std(found - wanted) < error * np.std(wanted)
+
+
+def test_a_rounded_token_is_the_same_in_any_company(normal):
+    matrix = kernels_for("cpu", "float32").linear([quantized_by_mlx(normal(50, 640), 8, 32)[0]])
+    x = normal(70, 640)
+    x[3], x[4, 100], x[5, 7] = 0, np.nan, np.inf
+    together = matrix(x)
+    np.testing.assert_array_equal(together, np.concatenate([matrix(row[None]) for row in x]))
+    assert not together[3].any()
+    assert np.isfinite(together).all(axis=1).tolist() == [n not in (4, 5) for n in range(70)]
+    assert not np.isfinite(together[4:6]).any()
 
 
 def test_parts_of_a_projection_may_be_stored_differently(kernels, normal):
-    first, last, x = normal(5, 640), normal(49, 640), normal(1, 640)
+    first, last, x = normal(5, 640), normal(49, 640), whole_steps(1, 640)
     tensor, middle = quantized_by_mlx(normal(3, 640), 8, 32)
     matrix = kernels.linear([Tensor.of(first), tensor, Tensor.of(last)])
     close(matrix(kernels.array(x)), x @ np.concatenate([first, middle, last]).T)

@@ -47,7 +47,7 @@ def _compare(scratch: Path, device: str, family: str, variant: str) -> Check:
     config = SMALL[family]
     if dtype != "float32":  # Rounding would change a router's choice, so every expert is chosen.
         visits = [key for key in config if key.startswith("num_experts_per")]
-        config = config | {key: config["num_experts"] for key in visits}
+        config = config | dict.fromkeys(visits, config["num_experts"])
     folder = write_random_model(scratch / name, config, dtype, bits)
     try:
         pairs = zip(_replies(folder, device), _replies(folder, "cpu"), strict=True)

@@ -19,7 +19,7 @@ from mlx_runner.kernels.cpu.matrices import Matrix, Stack
 from mlx_runner.kernels.cpu.products import MOST_TILED_TOKENS
 from mlx_runner.kernels.interface import Array, Kernels
 
-TILE_ATTENTION_FROM = TILE_TOKENS // 4
+TILE_ATTENTION_FROM = 10  # Above any draft, so that to check one rounds as plain decoding does.
 
 
 class CpuKernels(Kernels):

@@ -28,10 +28,13 @@ class Target:
     processor: str
     features: str
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def wide_registers(self) -> bool:
         """Are there 32 registers of 16 floats? NEON's and AVX2's hold a quarter as much."""
-        return "+avx512f" in self.features
+        return self.has("avx512f")
 
     def machine(self) -> Any:
         # Code is loaded anywhere in memory. These are the models that LLVM's loader can relocate.
@@ -45,9 +48,14 @@ class Target:
         )
 
 
-HOST = Target(
-    llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-)
+def _host() -> Target:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith(("arm64-apple", "aarch64-apple")):
+        features["dotprod"] = True  # Every Apple Silicon chip has it, but LLVM may list nothing.
+    return Target(triple, llvm.get_host_cpu_name(), features.flatten())
+
+
+HOST = _host()
 
 
 def compile_module(module: Any, target: Target) -> bytes:

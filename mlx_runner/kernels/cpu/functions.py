@@ -39,13 +39,17 @@ def sqrt(x: Value) -> Value:
     return Value(call("llvm.sqrt.f32", FLOAT, x.ir))
 
 
+def rint(x: Value) -> Value:
+    return Value(call("llvm.rint.v16f32", VECTOR, x.ir))
+
+
 def exp(x: Value) -> Value:
     """e^x as 2^n * e^r, with r so small that a short series is exact to float32.
 
     Results below 1e-26 become zero: their products would be subnormal, and those are very slow.
     """
     clamped = minimum(maximum(x, -60.0), 88.0)
-    n = Value(call("llvm.rint.v16f32", VECTOR, (clamped * math.log2(math.e)).ir))
+    n = rint(clamped * math.log2(math.e))
     log2_high = 355 / 512  # Few enough bits that `n * log2_high` is exact.
     r = clamped - n * log2_high - n * (math.log(2) - log2_high)
     series = _polynomial(r, [1 / math.factorial(power) for power in range(8)])

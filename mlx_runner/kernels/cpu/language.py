@@ -4,7 +4,7 @@ A kernel is a Python function that runs once, at compile time. Arithmetic on a `
 compute: it writes an LLVM instruction. So `for i in loop(n)` becomes a loop in the machine code,
 while `for i in range(4)` is unrolled, and a Python list of `Variable`s is a tile of registers.
 
-Vectors have 16 lanes on every processor. LLVM splits them into what the processor has.
+Vectors have 16 lanes unless a kernel asks for others. LLVM fits them to the processor.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +15,7 @@ from typing import Any, Self
 from llvmlite import ir
 
 LANES = 16
+CACHE_LINE = 64
 
 BYTE, SHORT, WORD, INT = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 HALF, FLOAT, ADDRESS, VOID = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
@@ -72,6 +73,9 @@ class Value:
     def __or__(self, other: "Operand") -> "Value":
         return Value(emit().or_(*_alike(self, other)))
 
+    def __xor__(self, other: "Operand") -> "Value":
+        return Value(emit().xor(*_alike(self, other)))
+
     def __lshift__(self, other: "Operand") -> "Value":
         return Value(emit().shl(*_alike(self, other)))
 
@@ -95,6 +99,14 @@ class Value:
         """Change the type of every lane with an LLVM cast, such as `zext` or `bitcast`."""
         target = ir.VectorType(element, self.ir.type.count) if self.is_vector else element
         return Value(getattr(emit(), instruction)(self.ir, target))
+
+    def view(self, element: Any) -> "Value":
+        """The same bits, as a vector of another element."""
+        count = self.ir.type.count * _bits(self.ir.type.element) // _bits(element)
+        return Value(emit().bitcast(self.ir, ir.VectorType(element, count)))
+
+    def spread(self, lanes: int) -> "Value":
+        return vector_of([self]).pick([0] * lanes)
 
     def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
         """A vector of the given lanes. Those of `second` are numbered after this one's."""
@@ -151,14 +163,11 @@ class Pointer:
         kind = ir.VectorType(element, count) if count else element
         return Value(emit().load(self.address, typ=kind, align=1))
 
-    def fence(self) -> None:
-        """Make the compiler forget what lies here and elsewhere in memory. It costs nothing."""
-        signature = ir.FunctionType(VOID, [ADDRESS])
-        emit().asm(signature, "", "r,~{memory}", [self.address], side_effect=True)
-
-    def prefetch(self) -> None:
+    def prefetch(self, nbytes: int = CACHE_LINE) -> None:
         for_reading, into_first_level, data = (ir.Constant(WORD, flag) for flag in (0, 3, 1))
-        call("llvm.prefetch.p0", VOID, self.address, for_reading, into_first_level, data)
+        for offset in range(0, nbytes, CACHE_LINE):
+            line = (Pointer(self.address) + offset).address
+            call("llvm.prefetch.p0", VOID, line, for_reading, into_first_level, data)
 
 
 class Ints(Pointer):
@@ -243,6 +252,13 @@ def constants(numbers: Sequence[int]) -> Value:
     return Value(ir.Constant(ir.VectorType(WORD, len(numbers)), list(numbers)))
 
 
+def vector_of(numbers: Sequence[Value]) -> Value:
+    vector = ir.Constant(ir.VectorType(numbers[0].ir.type, len(numbers)), None)
+    for lane, number in enumerate(numbers):
+        vector = emit().insert_element(vector, number.ir, ir.Constant(WORD, lane))
+    return Value(vector)
+
+
 def filled(number: Operand) -> Value:
     """A vector of floats, all equal."""
     return Value(_as_type(number, VECTOR))
@@ -286,7 +302,8 @@ def _as_type(operand: Operand, kind: Any) -> Any:
     is_vector = isinstance(kind, ir.VectorType)
     if not isinstance(operand, Value):
         return ir.Constant(kind, [operand] * kind.count if is_vector else operand)
-    if operand.is_vector or not is_vector:
-        return operand.ir
-    first_lane = emit().insert_element(ir.Constant(kind, None), operand.ir, ir.Constant(WORD, 0))
-    return Value(first_lane).pick([0] * kind.count).ir
+    return operand.spread(kind.count).ir if is_vector and not operand.is_vector else operand.ir
+
+
+def _bits(element: Any) -> int:
+    return 32 if element == FLOAT else int(element.width)

@@ -1,12 +1,11 @@
-"""Matrix products, straight from the stored weights.
+"""Products with weights that are floats, straight from their files.
 
 A matrix is described by a table of blocks of rows, and each block is a task. So the matrices of a
 fused projection, or the experts of a layer, can lie anywhere in their files and are never copied.
 """
 
-from mlx_runner.checkpoints.tensor import Encoding
 from mlx_runner.kernels.cpu.compiler import HOST
-from mlx_runner.kernels.cpu.decoding import row_of, spans
+from mlx_runner.kernels.cpu.decoding import Row, spans
 from mlx_runner.kernels.cpu.functions import (
     TILE_ROWS,
     TILE_TOKENS,
@@ -20,8 +19,8 @@ from mlx_runner.kernels.cpu.functions import (
 from mlx_runner.kernels.cpu.kernel import kernel
 from mlx_runner.kernels.cpu.language import LANES, Floats, Ints, Value, integer, loop, vectors
 
-# A block's entry in the table: the addresses of its three arrays, then these.
-ROW_COUNT, FIRST_OUTPUT, BLOCK_FIELDS = 3, 4, 5
+# A block's entry in the table: the address of its first row, then these.
+ROW_COUNT, FIRST_OUTPUT, BLOCK_FIELDS = 1, 2, 3
 BLOCK_ROWS = 48
 
 # A job sends some consecutive tokens through one matrix.
@@ -34,6 +33,15 @@ PANEL_COLUMNS = 512  # A decoded panel, a tile and the sums stay in the second-l
 PANEL_STRIDE = PANEL_COLUMNS + LANES  # Rows a power of two apart would evict each other.
 
 
+def find_task(
+    task: Value, blocks: Ints, blocks_per_matrix: Value, jobs: Ints
+) -> tuple[Ints, Value, Value]:
+    """A task's block, its first token, and the end of its tokens."""
+    job = jobs + task // blocks_per_matrix * JOB_FIELDS
+    block = blocks + (job[MATRIX] * blocks_per_matrix + task % blocks_per_matrix) * BLOCK_FIELDS
+    return block, job[FIRST_TOKEN], job[FIRST_TOKEN] + job[TOKEN_COUNT]
+
+
 @kernel
 def dot_products(
     task: Value,
@@ -44,29 +52,26 @@ def dot_products(
     out: Floats,
     outputs: Value,
     *,
-    encoding: Encoding,
+    dtype: str,
     width: int,
     together: int,
 ) -> None:
     """For a few tokens, when reading the weights is the cost: `together` tokens share each read."""
-    job = jobs + task // blocks_per_matrix * JOB_FIELDS
-    block = blocks + (job[MATRIX] * blocks_per_matrix + task % blocks_per_matrix) * BLOCK_FIELDS
-    row_count, end = block[ROW_COUNT], job[FIRST_TOKEN] + job[TOKEN_COUNT]
+    block, first_token, end = find_task(task, blocks, blocks_per_matrix, jobs)
+    row_count = block[ROW_COUNT]
     out += block[FIRST_OUTPUT]
     height = (8 if together == 1 else 4) if HOST.wide_registers else 4 // together
-    if encoding.group_size == 256:  # Eight blocks of a K type make a loop too long to run well.
-        height = min(height, 4)
 
     # Memory delivers most to a few readers that each go straight on, so the rows that are read
     # together lie far apart. Past an edge, the last row or token is simply computed again.
     apart = (row_count + height - 1) // height
     for top in loop(apart):
         indices = [minimum(top + i * apart, row_count - 1) for i in range(height)]
-        rows = [row_of(block, index, encoding, width) for index in indices]
-        for first in loop(end, start=job[FIRST_TOKEN], step=together):
+        rows = [Row(block, index, dtype, width) for index in indices]
+        for first in loop(end, start=first_token, step=together):
             tokens = [minimum(first + i, end - 1) for i in range(together)]
             sums = zeros(height, together)
-            for start, count in spans(encoding, width):
+            for start, count in spans(width):
                 for row, row_sums in zip(rows, sums, strict=True):
                     row.prefetch(start, count, PREFETCH_BYTES)
                     for column, lanes, weights in row.decode(start, count):
@@ -116,7 +121,7 @@ def tiled_products(
     out: Floats,
     outputs: Value,
     *,
-    encoding: Encoding,
+    dtype: str,
     width: int,
 ) -> None:
     """For many tokens, when arithmetic is the cost: weights are decoded once, a panel at a time."""
@@ -128,8 +133,8 @@ def tiled_products(
 
     def multiply_panel(left: Value, columns: int) -> None:
         for index in loop(BLOCK_ROWS):
-            row = row_of(block, minimum(index, row_count - 1), encoding, width)
-            for start, count in spans(encoding, columns, left):
+            row = Row(block, minimum(index, row_count - 1), dtype, width)
+            for start, count in spans(columns, left):
                 row.prefetch(start, count, 4 * row.nbytes)
                 for column, _, weights in row.decode(start, count):
                     panel.store(index * PANEL_STRIDE + column - left, weights)
@@ -153,9 +158,9 @@ def tiled_products(
 
 @kernel
 def decode_rows(
-    task: Value, block: Ints, indices: Ints, out: Floats, *, encoding: Encoding, width: int
+    task: Value, block: Ints, indices: Ints, out: Floats, *, dtype: str, width: int
 ) -> None:
-    row = row_of(block, indices[task], encoding, width)
-    for start, count in spans(encoding, width):
+    row = Row(block, indices[task], dtype, width)
+    for start, count in spans(width):
         for column, lanes, weights in row.decode(start, count):
             out.store(task * width + column, weights, lanes)

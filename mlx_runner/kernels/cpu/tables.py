@@ -1,0 +1,130 @@
+"""Weights behind a table of blocks of rows: floats in their files, or codes in strips."""
+
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlx_runner.checkpoints.mapping import release
+from mlx_runner.checkpoints.tensor import Tensor
+from mlx_runner.kernels.cpu.functions import TILE_TOKENS
+from mlx_runner.kernels.cpu.language import CACHE_LINE
+from mlx_runner.kernels.cpu.products import (
+    BLOCK_ROWS,
+    MOST_DOT_TOKENS,
+    MOST_TILED_TOKENS,
+    decode_rows,
+    dot_products,
+    tile_tokens,
+    tiled_products,
+)
+from mlx_runner.kernels.cpu.strip_products import (
+    ROUNDED_RUN,
+    round_tokens,
+    strip_products,
+    strip_rows,
+)
+from mlx_runner.kernels.cpu.strips import RUN, STRIP_ROWS, Form
+from mlx_runner.kernels.cpu.unpacking import write_strips
+
+Float32 = NDArray[np.float32]
+Int64 = NDArray[np.int64]
+
+TILE_FROM = TILE_TOKENS * 5 // 8  # With fewer tokens, a tile's idle lanes cost more than it saves.
+ROUND_FROM = 512  # Narrower matrices take little of a model's time, so their inputs stay exact.
+BYTES_AT_ONCE = 1 << 25  # Of a matrix that is in memory twice, while it is made into strips.
+
+
+class FloatTable:
+    """`parts` each have a first output. `matrices` says how many they form, all of one shape."""
+
+    def __init__(self, parts: Sequence[tuple[Tensor, int]], matrices: int) -> None:
+        self._dtype, self._width = parts[0][0].encoding.dtype, parts[0][0].shape[1]
+        self._arrays = [part.arrays[0] for part, _ in parts]  # The table holds bare addresses.
+        for array in self._arrays:  # Read the disk now, not in a step.
+            array.reshape(-1)[:: mmap.PAGESIZE // array.itemsize].max()
+        self._table = np.concatenate([_blocks(p.arrays[0], p.shape[0], at) for p, at in parts])
+        self._blocks = len(self._table) // matrices
+
+    def multiply(self, jobs: Int64, x: Float32, out: Float32) -> None:
+        if len(x) >= TILE_FROM and self._blocks == len(self._table):
+            for first in range(0, len(x), MOST_TILED_TOKENS):
+                self._tiled(x[first : first + MOST_TILED_TOKENS], out[first:])
+        else:
+            dot_products(
+                *(len(jobs) * self._blocks, self._table, self._blocks, jobs, x, out, out.shape[1]),
+                dtype=self._dtype,
+                width=self._width,
+                together=min(len(x) // len(jobs), MOST_DOT_TOKENS),
+            )
+
+    def rows(self, indices: Int64, out: Float32) -> None:
+        decode_rows(len(out), self._table, indices, out, dtype=self._dtype, width=self._width)
+
+    def _tiled(self, x: Float32, out: Float32) -> None:
+        tokens, tile_count = len(x), -(-len(x) // TILE_TOKENS)
+        tiles = _aligned(tile_count * TILE_TOKENS * self._width * 4)
+        tile_tokens(tile_count, x, tokens, tiles, width=self._width)
+        tiled_products(
+            *(self._blocks, self._table, tiles, tokens, out, out.shape[1]),
+            dtype=self._dtype,
+            width=self._width,
+        )
+
+
+class StripTable:
+    """The same for quantised weights."""
+
+    def __init__(self, parts: Sequence[tuple[Tensor, int]], matrices: int) -> None:
+        self._form, self._width = Form.of(parts[0][0].encoding), parts[0][0].shape[1]
+        self._arrays = [_in_strips(part) for part, _ in parts]
+        placed = zip(self._arrays, parts, strict=True)
+        self._table = np.concatenate([_blocks(rows, p.shape[0], at) for rows, (p, at) in placed])
+        self._blocks = len(self._table) // matrices
+
+    def multiply(self, jobs: Int64, x: Float32, out: Float32) -> None:
+        tokens, width = x.shape
+        if rounded := width >= ROUND_FROM:
+            exact, x = x, np.empty(tokens * width // RUN * ROUNDED_RUN, np.float32)
+            round_tokens(tokens, exact, tokens, width, x)
+        strip_products(
+            *(len(jobs) * self._blocks, self._table, self._blocks, jobs),
+            *(x, tokens, width, out, out.shape[1]),
+            form=self._form,
+            rounded=rounded,
+            alone=tokens == len(jobs),
+        )
+
+    def rows(self, indices: Int64, out: Float32) -> None:
+        strip_rows(len(out), self._table, indices, self._width, out, form=self._form)
+
+
+def table_of(parts: Sequence[tuple[Tensor, int]], matrices: int = 1) -> FloatTable | StripTable:
+    return (StripTable if parts[0][0].encoding.quantized else FloatTable)(parts, matrices)
+
+
+def _in_strips(matrix: Tensor) -> NDArray[np.uint8]:
+    (row_count, width), encoding = matrix.shape, matrix.encoding
+    row_bytes, padded_rows = Form.of(encoding).row_bytes(width), row_count + -row_count % STRIP_ROWS
+    strips = _aligned(padded_rows * row_bytes).reshape(padded_rows, row_bytes)
+    rows_at_once = (BYTES_AT_ONCE // row_bytes // STRIP_ROWS + 1) * STRIP_ROWS
+    for top in range(0, row_count, rows_at_once):
+        piece = matrix[top : top + rows_at_once]
+        rows, arrays = piece.shape[0], piece.arrays * (3 if encoding.blocks else 1)
+        write_strips(-(-rows // STRIP_ROWS), *arrays, rows, width, strips[top:], encoding=encoding)
+        for array in piece.arrays:
+            release(array)
+    return strips
+
+
+def _blocks(rows: NDArray[np.generic], row_count: int, first_output: int) -> Int64:
+    tops = np.arange(0, row_count, BLOCK_ROWS)
+    addresses = rows.ctypes.data + tops * rows.strides[0]
+    return np.stack([addresses, np.minimum(row_count - tops, BLOCK_ROWS), first_output + tops], 1)
+
+
+def _aligned(nbytes: int) -> NDArray[np.uint8]:
+    """Memory that starts on a cache line, so that no vector load touches two."""
+    memory = np.empty(nbytes + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:nbytes]

@@ -1,0 +1,77 @@
+"""Every CPU kernel as another processor gets it: `python -m tests.kernels.elsewhere NAME`.
+
+The kernels choose their form as they are imported, so this needs a process of its own.
+"""
+
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import llvmlite.binding as llvm
+import numpy as np
+
+# The triple, the name and the features that LLVM reports, and the dot product to expect.
+PROCESSORS = {
+    "apple": ("arm64-apple-darwin", "apple-m1", [], "sdot"),
+    "avx512": ("x86_64-pc-linux-gnu", "icelake-server", ["avx512f", "avx512vnni"], "vpdpbusd"),
+}
+
+
+def use_every_kernel(check):
+    from mlx_runner.checkpoints.locate import locate
+    from mlx_runner.engine.loading import load_model
+    from mlx_runner.kernels import kernels_for
+    from mlx_runner.models.state import State
+    from mlx_runner.protocol import Load
+    from tests.gguf.test_types import BLOCK_TYPES, random_matrix
+    from tests.support import TINY, whole_steps
+
+    for kind in BLOCK_TYPES:
+        (tensor, weights), x = random_matrix(kind, 9, 512), whole_steps(2, 512)
+        check(kernels_for("cpu", "float32").linear([tensor])(x), x @ weights.T)
+    for name in ("llama-mixed", "qwen-moe", "kimi-4bit"):
+        model, *_ = load_model(Load(locate(TINY / name), "cpu", 2048, None))
+        expected, state = np.load(TINY / name / "expected.npz"), State(model.layout)
+        state.reserve(1024)
+        for position, wanted in zip(expected["positions"], expected["logprobs"], strict=True):
+            tokens = expected["tokens"][state.length : position + 1]
+            (logits,) = model(tokens, [(state, len(tokens))], [len(tokens) - 1])
+            check(logits - np.logaddexp.reduce(logits), wanted)
+
+
+def compile_for(triple, name, features, instruction):
+    """Its code cannot run here, so nothing is called."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.get_process_triple, llvm.get_host_cpu_name = lambda: triple, lambda: name
+    llvm.get_host_cpu_features = lambda: llvm.FeatureMap(dict.fromkeys(features, True))
+    from mlx_runner.kernels.cpu import compiler, kernel, threads
+
+    listings = []
+
+    def compile_only(description, write_module):
+        module = write_module("kernel")
+        code = compiler.compile_module(module, compiler.HOST)
+        assert (code[:8] == bytes.fromhex("cffaedfe0c000001")) == ("apple" in triple), "Mach-O"
+        if "'rounded': True" in description:
+            listings.append(compiler.HOST.machine().emit_assembly(llvm.parse_assembly(str(module))))
+
+    compile_only("watch", threads.write_watch)
+    kernel.load_function = compile_only
+    kernel.pool = lambda: SimpleNamespace(asleep=[], board_address=0)
+    kernel.ctypes.CFUNCTYPE = lambda *types: lambda address: lambda *arguments: None
+    use_every_kernel(lambda found, wanted: None)
+    assert listings and all(instruction in listing for listing in listings)
+
+
+def run_with_plain_dots():
+    """This processor, without its own instructions for dot products and its widest registers."""
+    features = llvm.get_host_cpu_features()
+    features.update({name: False for name in features if name.startswith(("avx2", "avx512"))})
+    llvm.get_host_cpu_features = lambda: features
+    use_every_kernel(partial(np.testing.assert_allclose, atol=1e-3))
+
+
+if __name__ == "__main__":
+    compile_for(*PROCESSORS[sys.argv[1]]) if sys.argv[1] in PROCESSORS else run_with_plain_dots()
+    print("ok")
