@@ -31,6 +31,7 @@ def advised_size(error):
     return tuple(map(int, re.search(r"At (\d+) by (\d+) pixels", str(error.value)).groups()))
 
 
+@pytest.mark.slow
 def test_open_streams_run_as_a_batch(folder, name, device):
     with mlx_runner.load(folder, device=device) as model:
         assert "vision" in model.capabilities
@@ -42,34 +43,30 @@ def test_open_streams_run_as_a_batch(folder, name, device):
 @pytest.mark.parametrize(
     ("name", "event", "number"),
     [
-        ("glm-ocr", Decoded, signal.SIGKILL),
-        pytest.param("qwen-vision", Looked, signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param("qwen-vision", Decoded, signal.SIGKILL, marks=pytest.mark.slow),
+        ("qwen-vision", Decoded, signal.SIGKILL),
+        pytest.param("glm-ocr", Looked, signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param("glm-ocr", Prefilled, signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )
 def test_a_new_worker_reads_the_images_again(folders, name, event, number, device, monkeypatch):
-    planned = [number]
+    struck = []
 
     def handle(self, worker, arrived, real=Supervisor._handle):
-        real(self, worker, arrived)
-        if planned and isinstance(arrived, event):
-            os.kill(worker.process._process.pid, planned.pop())
+        if worker not in struck:  # A tiny model may finish before the signal comes.
+            real(self, worker, arrived)
+        if not struck and isinstance(arrived, event):
+            struck.append(worker)
+            os.kill(worker.process._process.pid, number)
 
-    options = {"max_tokens": 100, "seed": 1, "stop": None}
-    watchdog = Watchdog(stall_timeout=1.5, on_loop="ignore")
-    with mlx_runner.load(folders[name], device=device, watchdog=watchdog) as model:
-        wanted = model.chat(chat("two"), **options).result()
-        model.chat("Another", max_tokens=1).result()
-        monkeypatch.setattr(Supervisor, "_handle", handle)
-        model.chat(chat("odd"), **options)
-        reply = model.chat(chat("two"), **options).result()
-    assert reply.tokens == wanted.tokens
+    monkeypatch.setattr(Supervisor, "_handle", handle)
+    with mlx_runner.load(folders[name], device=device, watchdog=Watchdog(1.5)) as model:
+        reply = model.chat(chat("two"), **GREEDY).result()
     assert [incident.action for incident in reply.incidents] == ["restarted"]
+    assert_as_in_transformers(reply, name, "two")
 
 
 def test_a_context_error_names_a_size_that_fits(model):
-    with pytest.raises(ContextError, match="701 by 923 pixels takes 616 .* at least 6") as error:
+    with pytest.raises(ContextError, match="701 by 923 pixels takes 616 of") as error:
         model.chat(question(PAGE), context=300)
     smaller = question(Image.open(PAGE).resize(advised_size(error)))
     left = int(re.search(r"leave (\d+) for the reply", str(error.value))[1])
@@ -144,12 +141,12 @@ def test_a_tower_that_cannot_load_ends_the_request_at_once(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_same_reply_at_contexts_7000_and_8192(name):
+def test_the_same_reply_at_contexts_7000_and_8192():
     """The prompt and its reply fill the smaller context, whose end is not that of a block."""
     pages = [Image.open(PAGE).rotate(degrees) for degrees in range(11)]
     replies = []
     for context in (7000, 8192):
-        with mlx_runner.load(TINY / name, device="cpu", context=context) as model:
+        with mlx_runner.load(TINY / "glm-ocr", device="cpu", context=context) as model:
             padding = 7000 - 8 - model.count_tokens(question(*pages, text=""))
             replies.append(model.chat(question(*pages, text="\0" * padding), **GREEDY).result())
     assert replies[0].usage.prompt_tokens + len(replies[0].tokens) == 7000

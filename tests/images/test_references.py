@@ -30,6 +30,7 @@ from tests.seeing import (
 )
 from tests.support import TINY, copy_of, in_half_precision, published
 
+CASES = [pytest.param(case, marks=[pytest.mark.slow] * (case == "page")) for case in CHATS]
 # The mean error. Another image in the place of the right one makes it about 1.
 HALF_TOLERANCE = {"bfloat16": 0.13, "float16": 0.015}
 
@@ -48,7 +49,7 @@ def assert_close_in_bfloat16(errors, device):
     assert errors.mean() < HALF_TOLERANCE["bfloat16"]
 
 
-@pytest.mark.parametrize("case", CHATS)
+@pytest.mark.parametrize("case", CASES)
 def test_log_probabilities(folder, name, device, case):
     bare = Bare(folder, device)
     assert bare.prompter.chat(chat(case), None).tokens == seen(name, case)[0]

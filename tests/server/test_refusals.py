@@ -124,12 +124,12 @@ def test_unknown_paths_and_methods(server):
 def test_a_body_that_is_too_large_is_refused_unread(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
         connection.sendall(
-            b"POST /api/chat HTTP/1.1\r\nHost: localhost\r\nContent-Length: 16000001\r\n\r\n"
+            b"POST /api/chat HTTP/1.1\r\nHost: localhost\r\nContent-Length: 64000001\r\n\r\n"
         )
         assert connection.recv(1000).startswith(b"HTTP/1.1 413")
-    unannounced = (b" " * 1_000_000 for _ in range(17))
+    unannounced = (b" " * 1_000_000 for _ in range(65))
     kept = {"Connection": "keep-alive"}
-    assert "16.0 MB" in reason(
+    assert "64.0 MB" in reason(
         server.http.post(OPENAI_CHAT, content=unannounced, headers=kept), 413
     )
 

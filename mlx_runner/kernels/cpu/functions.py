@@ -52,7 +52,7 @@ def exp(x: Value) -> Value:
     n = rint(clamped * math.log2(math.e))
     log2_high = 355 / 512  # Few enough bits that `n * log2_high` is exact.
     r = clamped - n * log2_high - n * (math.log(2) - log2_high)
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
+    series = polynomial(r, [1 / math.factorial(power) for power in range(8)])
     two_to_n = ((n.convert("fptosi", WORD) + 127) << 23).convert("bitcast", FLOAT)
     return where(x < -60.0, 0.0, series * two_to_n)
 
@@ -65,7 +65,7 @@ def softplus(x: Value) -> Value:
     """log(1 + e^x) = max(x, 0) + 2 atanh(y / (2 + y)), where y = e^-|x|."""
     y = exp(minimum(x, -x))
     z = y / (2.0 + y)
-    atanh = z * _polynomial(z * z, [1 / power for power in range(1, 15, 2)])
+    atanh = z * polynomial(z * z, [1 / power for power in range(1, 15, 2)])
     return maximum(x, 0.0) + 2.0 * atanh
 
 
@@ -120,7 +120,7 @@ def clear(floats: Floats, count: Value | int) -> None:
         floats.store(offset, filled(0.0))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = filled(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + coefficient

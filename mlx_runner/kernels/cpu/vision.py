@@ -2,7 +2,7 @@
 
 import math
 
-from mlx_runner.kernels.cpu.functions import _polynomial, exp, maximum, sigmoid, sqrt, total
+from mlx_runner.kernels.cpu.functions import exp, maximum, polynomial, sigmoid, sqrt, total
 from mlx_runner.kernels.cpu.kernel import kernel
 from mlx_runner.kernels.cpu.language import Floats, Value, Variable, filled, padded, vectors, where
 
@@ -40,7 +40,7 @@ def gelu(token: Value, x: Floats, out: Floats, *, width: int, approximate: bool)
 def _normal(x: Value) -> Value:
     """The share of a standard normal distribution that lies below x."""
     t = 1.0 / (1.0 + maximum(x, -x) * (ERF_SCALE / math.sqrt(2)))
-    tail = 0.5 * _polynomial(t, ERF_SERIES) * exp(-0.5 * x * x)
+    tail = 0.5 * polynomial(t, ERF_SERIES) * exp(-0.5 * x * x)
     return where(x < 0.0, tail, 1.0 - tail)
 
 
