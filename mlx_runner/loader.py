@@ -4,6 +4,7 @@ import os
 from typing import Literal, get_args
 
 from mlx_runner import checks
+from mlx_runner.checkpoints.locate import locate
 from mlx_runner.errors import LoadError, RequestError
 from mlx_runner.model import Model
 from mlx_runner.options import CHECKS, Recommended
@@ -47,8 +48,6 @@ def load(
         checks.flag("fallback", fallback)
     except RequestError as error:
         raise LoadError(str(error)) from None
-
-    from mlx_runner.checkpoints.locate import locate  # It brings NumPy, which `--help` can spare.
 
     checkpoint = locate(source)
     trained = checkpoint.config.context

@@ -9,7 +9,6 @@ from pathlib import Path, PurePosixPath
 from huggingface_hub import constants
 
 from mlx_runner.checkpoints.folder import tokenizer_file, weight_files
-from mlx_runner.checkpoints.gguf.parts import PART_NAME, part_names
 from mlx_runner.errors import LoadError
 
 HUB_NAME = re.compile(
@@ -42,6 +41,8 @@ class HubName:
 
 def gguf_tags(files: Iterable[str]) -> dict[str, str]:
     """Each model's first file, by its quantisation, or by its own name where that is not unique."""
+    from mlx_runner.checkpoints.gguf.parts import part_names
+
     tags = {
         file: _quantisation(file)
         for file in sorted(files)
@@ -90,6 +91,8 @@ def whole_folder(name: HubName) -> Path | None:
 
 def whole_ggufs(name: HubName) -> dict[str, Path]:
     """Files of one repository may have come at different times, and so lie in several snapshots."""
+    from mlx_runner.checkpoints.gguf.parts import part_names
+
     return {
         path.relative_to(folder).as_posix(): path
         for folder in reversed(_snapshots(name))
@@ -108,6 +111,8 @@ def _snapshots(name: HubName) -> list[Path]:
 
 
 def _quantisation(file: str) -> str:
+    from mlx_runner.checkpoints.gguf.parts import PART_NAME
+
     part = PART_NAME.fullmatch(file)
     found = QUANTISATION.search(part[1] if part else file.removesuffix(".gguf"))
     return found[1].upper() if found else ""

@@ -1,23 +1,31 @@
-"""From what the user typed to a checkpoint on disk."""
+"""From what the user typed to a checkpoint on disk.
+
+A worker cannot start until this is done, so the GGUF reader, which brings NumPy, is imported only
+for a GGUF, here and in the modules that this one imports.
+"""
 
 import difflib
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from mlx_runner.checkpoints import hub, hub_cache, ollama
+from mlx_runner.checkpoints import hub_cache, ollama
 from mlx_runner.checkpoints.catalog import Card, cards, find_card
 from mlx_runner.checkpoints.folder import Checkpoint
-from mlx_runner.checkpoints.gguf import GgufCheckpoint
-from mlx_runner.checkpoints.gguf.header import is_gguf
 from mlx_runner.checkpoints.hub_cache import HubName
 from mlx_runner.errors import LoadError
+
+if TYPE_CHECKING:
+    from mlx_runner.checkpoints.gguf import GgufCheckpoint
 
 
 def locate(source: str | os.PathLike[str]) -> Checkpoint:
     """A model is downloaded only if no copy of it is here."""
     if checkpoint := find_here(source):
         return checkpoint
+    from mlx_runner.checkpoints import hub
+
     name = os.fspath(source)
     return _open(hub.download(hub_name(name)), find_card(name))
 
@@ -57,12 +65,15 @@ def _open(path: Path, card: Card | None = None) -> Checkpoint:
         if not (path / "config.json").exists() and (file := next(path.glob("*.gguf"), None)):
             raise LoadError(f"{path} has no config.json. Name a GGUF file in it, such as {file}.")
         return Checkpoint.open(path, card)
+    from mlx_runner.checkpoints.gguf import GgufCheckpoint
+    from mlx_runner.checkpoints.gguf.header import is_gguf
+
     if path.suffix in (".json", ".safetensors") and not is_gguf(path):
         raise LoadError(f"{path} is a file. Give the model's folder, which holds its config.json.")
     return replace(GgufCheckpoint.from_file(path), card=card)
 
 
-def _with_card_beneath(checkpoint: GgufCheckpoint, card: Card | None) -> Checkpoint:
+def _with_card_beneath(checkpoint: "GgufCheckpoint", card: Card | None) -> Checkpoint:
     """The catalog's advice on sampling only fills in what the model's own parameters leave open."""
     if card:
         own = checkpoint.modelfile.sampling

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mlx_runner.checkpoints.config import parse_json
-from mlx_runner.checkpoints.gguf import GgufCheckpoint, Modelfile
 from mlx_runner.errors import LoadError
 from mlx_runner.units import format_bytes
+
+if TYPE_CHECKING:
+    from mlx_runner.checkpoints.gguf import GgufCheckpoint
 
 HOST, NAMESPACE, TAG = "registry.ollama.ai", "library", "latest"
 NAME = re.compile(r"(?:(?:(\w[\w.:-]*)/)?(\w[\w.-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII)
@@ -57,7 +59,9 @@ class Manifest:
             raise LoadError(f"The Ollama model {self.name} has no weights on this machine.")
         return found
 
-    def open(self) -> GgufCheckpoint:
+    def open(self) -> "GgufCheckpoint":
+        from mlx_runner.checkpoints.gguf import GgufCheckpoint, Modelfile
+
         blobs = self.blobs()
         texts = {kind: _read_small(paths[-1]) for kind, paths in blobs.items() if kind != "model"}
 

@@ -4,13 +4,16 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import platformdirs
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
 from mlx_runner.text.printable import printable
+
+if TYPE_CHECKING:  # Most commands never show a bar, and start sooner without it.
+    from rich.progress import Progress
 
 LONG_PREFILL_SECONDS = 1.0
 PLAIN_REPORT_SECONDS = 5.0
@@ -42,6 +45,13 @@ class PrefillProgress:
             self._due = now + LONG_PREFILL_SECONDS
         elif console.is_terminal and now >= (self._due or now):
             if self._bar is None:
+                from rich.progress import (
+                    BarColumn,
+                    MofNCompleteColumn,
+                    Progress,
+                    TimeRemainingColumn,
+                )
+
                 columns = (
                     "Reading the prompt",
                     BarColumn(),

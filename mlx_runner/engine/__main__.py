@@ -1,6 +1,7 @@
 """`python -m mlx_runner.engine CHANNEL LIFELINE PARENT`: a model's worker. `load` starts it."""
 
 import faulthandler
+import gc
 import signal
 import socket
 import sys
@@ -14,6 +15,9 @@ if __name__ == "__main__":
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
 
+    gc.disable()  # Imports make many objects and little garbage.
     from mlx_runner.engine.worker import serve  # Slow to import, so only after the guards.
 
+    gc.freeze()  # No later collection, in the middle of a reply, walks them either.
+    gc.enable()
     serve(socket.socket(fileno=channel))

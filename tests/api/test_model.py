@@ -225,6 +225,16 @@ def test_ctrl_c_never_leaves_a_lock_held(thinker):
     assert subprocess.run([sys.executable, "-c", INTERRUPTED_READER, thinker]).returncode == 0
 
 
+def test_a_folders_worker_does_not_wait_for_the_callers_slow_imports():
+    script = (
+        "import sys, mlx_runner.cli.run, mlx_runner.loader\n"
+        "mlx_runner.loader.locate(sys.argv[1])\n"
+        "print(sys.modules.keys() & {'numpy', 'jinja2', 'tokenizers', 'rich.progress'})"
+    )
+    command = [sys.executable, "-c", script, TINY / "llama"]
+    assert subprocess.check_output(command, text=True) == "set()\n"
+
+
 def test_the_caller_never_imports_mlx_nor_the_worker_its_directory(tmp_path):
     (tmp_path / "numpy.py").write_text("raise SystemExit('code from the working directory ran')")
     script = (
