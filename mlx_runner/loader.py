@@ -32,7 +32,8 @@ def load(
     memory_limit: bytes for weights, state, scratch and caches.
     watchdog: the limits of every request that brings none of its own.
     fallback: may recovery move to `cpu`?
-    speculate: reserved. It has no effect.
+    speculate: check guessed tokens several at a time, wherever that is measured to be faster.
+        It may be the source of a smaller model with the same tokenizer, to do the guessing.
     """
     try:
         if not isinstance(source, str | os.PathLike):
@@ -45,6 +46,8 @@ def load(
             memory_limit = int(checks.number("memory_limit", memory_limit, 1, 1e18))
         CHECKS["watchdog"]("watchdog", watchdog)
         checks.flag("fallback", fallback)
+        if not isinstance(speculate, bool | str | os.PathLike):
+            raise RequestError(f"speculate should be True, False or a model, not {speculate!r}.")
     except RequestError as error:
         raise LoadError(str(error)) from None
 
@@ -56,12 +59,21 @@ def load(
         raise LoadError(f"context is {context}, but this model was made for at most {trained}.")
     context = context or trained
 
-    supervisor = Supervisor(Load(checkpoint, device, context, memory_limit), watchdog, fallback)
+    draft = speculate if isinstance(speculate, bool) else locate(speculate)
+    order = Load(checkpoint, device, context, memory_limit, draft)
+    supervisor = Supervisor(order, watchdog, fallback)
     try:
         from mlx_runner.text.prompter import Prompter  # Imported while the worker starts.
 
         prompter, recommended = Prompter(checkpoint), Recommended.read(checkpoint)
         vocabulary = prompter.tokenizer.vocabulary
+        if not isinstance(draft, bool) and not vocabulary.agrees_with(
+            Prompter(draft).tokenizer.vocabulary
+        ):
+            raise LoadError(
+                f"{speculate} cannot draft for {source}: they have different tokenizers. "
+                "Use a smaller model of the same family."
+            )
         supervisor.teach(Language(vocabulary, prompter.end_tokens, prompter.closing_tokens))
         supervisor.loaded.result()
     except BaseException:

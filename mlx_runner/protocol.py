@@ -20,6 +20,7 @@ class Load:
     device: str
     context: int
     memory_limit: int | None
+    speculate: bool | Checkpoint = False  # A checkpoint is that of a draft model.
 
 
 @dataclass(frozen=True, eq=False)

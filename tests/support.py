@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import safetensors
 
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.safetensors import read_tensors
@@ -60,6 +61,20 @@ def rewrite_tensors(folder, change):
         path.unlink()
     write_safetensors(folder / "model.safetensors", [(n, t) for n, t in tensors.items() if t])
     return folder
+
+
+def with_head(name, folder):
+    """A copy of a Qwen3.5 checkpoint with a whole head for multi-token prediction."""
+    copy = copy_of(name, folder)
+    tensors = read_tensors(Checkpoint.open(copy))
+    head = safetensors.deserialize((REFERENCE / "heads" / f"{name}.safetensors").read_bytes())
+    for key, stored in head:
+        bits = np.frombuffer(stored["data"], np.uint16).reshape(stored["shape"])
+        tensors[key] = Tensor(Encoding("bfloat16"), (bits,))
+    for path in copy.glob("model*"):
+        path.unlink()
+    write_safetensors(copy / "model.safetensors", list(tensors.items()))
+    return copy
 
 
 def in_half_precision(name, folder, dtype):

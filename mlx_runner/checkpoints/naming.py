@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from mlx_runner.checkpoints.tensor import Tensor
 
-NOT_TEXT = re.compile(r"(model\.|language_model\.)?(visual|vision_tower|mtp)\.")
+NOT_TEXT = re.compile(r"(model\.|language_model\.)?(visual|vision_tower)\.")
+HEAD = "mtp."  # The prefix of the head for multi-token prediction.
 
 RENAMES = [
     (re.compile(pattern), replacement)
@@ -27,7 +28,7 @@ RENAMES = [
 ]
 
 STACKED_EXPERTS = re.compile(r"(.*\.mlp)\.(?:switch_mlp|experts)\.([a-z_]+_proj)(?:\.weight)?")
-OFFSET_NORM = re.compile(r"(^norm|layernorm|[qk]_norm)\.weight$")
+OFFSET_NORM = re.compile(r"(^norm|^mtp\.\w*norm\w*|layernorm|[qk]_norm)\.weight$")
 
 
 def canonical(stored: dict[str, Tensor], family: str) -> dict[str, Tensor]:

@@ -4,12 +4,25 @@ from mlx_runner.checkpoints import glm, safetensors, towers
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.gguf import GgufCheckpoint
 from mlx_runner.checkpoints.gguf import tensors as gguf
-from mlx_runner.checkpoints.naming import canonical
+from mlx_runner.checkpoints.naming import HEAD, canonical
 from mlx_runner.checkpoints.tensor import Tensor
 
 
 def canonical_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The language model's."""
+    return {n: tensor for n, tensor in _text_tensors(checkpoint).items() if not n.startswith(HEAD)}
+
+
+def head_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """Those of Qwen3.5's head for multi-token prediction, if it has one."""
+    if checkpoint.config.family != "qwen3_5":
+        return {}
+    if isinstance(checkpoint, GgufCheckpoint):
+        return gguf.read_tensors(checkpoint.head, checkpoint.config)
+    return {n: tensor for n, tensor in _text_tensors(checkpoint).items() if n.startswith(HEAD)}
+
+
+def _text_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     config = checkpoint.config
     if isinstance(checkpoint, GgufCheckpoint):
         return gguf.read_tensors(checkpoint.placed, config)

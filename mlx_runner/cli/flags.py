@@ -37,6 +37,10 @@ def parse_format(text: str) -> Any:
     return schema
 
 
+def parse_speculate(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
@@ -57,6 +61,12 @@ loading = _all_of(
         "--memory-limit", type=parse_size, metavar="SIZE", help="Bytes, or a size such as 8GB."
     ),
     click.option("--fallback/--no-fallback", default=None, help="May recovery move to the CPU?"),
+    click.option(
+        "--speculate",
+        type=parse_speculate,
+        metavar="true|false|MODEL",
+        help="Check guessed tokens several at a time, where it pays. MODEL is a draft model.",
+    ),
 )
 
 formatting = click.option(
@@ -112,7 +122,8 @@ class Settings:
             return {name: given.pop(name) for name in names if name in given}
 
         watchdog = mlx_runner.Watchdog(**take(*(f.name for f in fields(mlx_runner.Watchdog))))
-        load = take("device", "context", "memory_limit", "fallback") | {"watchdog": watchdog}
+        load = take("device", "context", "memory_limit", "fallback", "speculate")
+        load["watchdog"] = watchdog
         system = given.pop("system", None)
         checked(given, chat=True)  # Now, and not after a long download.
         return cls(load, given, system)

@@ -8,8 +8,9 @@ from mlx_runner.engine.prefix_cache import PrefixCache
 from mlx_runner.engine.sampling import Draw
 from mlx_runner.engine.scheduler import Scheduler
 from mlx_runner.engine.sequence import Sequence
+from mlx_runner.engine.speculation.speculator import Speculator
 from mlx_runner.engine.tower import LazyTower
-from mlx_runner.engine.viewer import Viewer
+from mlx_runner.engine.viewer import Viewer, Work
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Decoder
 from mlx_runner.models.state import Inlay
@@ -41,6 +42,7 @@ class Engine:
         pace: Pace,
         send: Callable[[Event], None],
         tower: LazyTower | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self.model = model
         self.kernels = model.kernels
@@ -50,6 +52,7 @@ class Engine:
         self._pace = pace
         self._send = send
         self._tower = tower
+        self._speculator = speculator
         self._viewer: Viewer | None = None  # Until the first image.
         self._sequences: dict[int, Sequence] = {}
 
@@ -79,8 +82,10 @@ class Engine:
 
     def step(self) -> None:
         try:
-            draws = {s: s.draw() for s in self.scheduler.running if s.logits is not None}
-            self.kernels.submit([draw.arrays for draw in draws.values()])
+            draws = {s: s.draw() for s in self.scheduler.running if s.logits}
+            if self.kernels.queues_work:
+                early = [draw for sequence in draws for draw in sequence.draw_early()]
+                self.kernels.submit([draw.arrays for draw in (*draws.values(), *early)])
             if self._can_run_ahead(draws):
                 # The device goes on with the tokens that it drew, while we read and commit them.
                 self._forward(draws)
@@ -96,10 +101,12 @@ class Engine:
 
     def _can_run_ahead(self, draws: dict[Sequence, Draw]) -> bool:
         """A step run ahead is never undone: even after a reply's last token its state is true."""
-        all_decode = len(draws) == len(self._sequences)
-        return (
-            self.kernels.queues_work and all_decode and all(s.writer.tokens_left > 1 for s in draws)
-        )
+        if not self.kernels.queues_work or len(draws) < len(self._sequences):
+            return False
+        if any(sequence.draft or sequence.writer.tokens_left <= 1 for sequence in draws):
+            return False
+        # A draft goes on from the token that is drawn, so it has to wait for that.
+        return not (self._speculator and self._speculator.lengths([*draws], self.scheduler.memory))
 
     def _forward(self, unread: dict[Sequence, Draw]) -> None:
         work = [(s, min(count, self._pace.most_tokens)) for s, count in self.scheduler.plan()]
@@ -108,52 +115,71 @@ class Engine:
             work, inlays = self._viewer.prepare(work)
         if not work:
             return
+        if self._speculator and not unread:
+            self._speculator.draft([sequence for sequence, _ in work], self.scheduler.memory)
+            work = [(sequence, count + len(sequence.draft)) for sequence, count in work]
         self._send(Stepping(self._pace.begin([(s.computed, count) for s, count in work])))
+        results = self._run_model(work, unread, inlays)
+        if unread:
+            self.kernels.submit(results)
+            return
+        self.kernels.wait(results)
+        for sequence, count in work:
+            if sequence.draft:
+                continue
+            if self._speculator and sequence.is_snapshot_due:
+                self._pace.end()
+                self._speculator.keep_up(sequence, self.scheduler.memory)
+            sequence.snapshot_if_due()
+            if count > 1 or not sequence.logits or not sequence.generated:
+                total = len(sequence.tokens)
+                self._send(Prefilled(sequence.id, sequence.computed, total, sequence.cached))
 
+    def _run_model(self, work: Work, unread: dict[Sequence, Draw], inlays: list[Inlay]) -> Array:
+        """Leaves each sequence its logits. Returns all that the device has to compute."""
         inputs: list[Array] = []
-        last_rows: dict[Sequence, int] = {}
-        rows = 0
+        wanted: dict[int, Sequence] = {}
+        xp, rows = self.kernels.xp, 0
         for sequence, count in work:
             end, rows = sequence.computed + count, rows + count
             sequence.state.reserve(self.scheduler.memory.capacity(max(end, len(sequence.tokens))))
             if sequence in unread:
                 inputs.append(unread[sequence].token)
             else:
-                tokens = sequence.tokens[sequence.computed : end]
-                inputs.append(self.kernels.xp.array(tokens, self.kernels.xp.int32))
+                tokens = [*sequence.tokens[sequence.computed : end], *sequence.draft]
+                inputs.append(xp.array(tokens, xp.int32))
             if end >= len(sequence.tokens):
-                last_rows[sequence] = rows - 1
+                wanted |= dict.fromkeys(range(rows - 1 - len(sequence.draft), rows), sequence)
 
         spans = [(sequence.state, count) for sequence, count in work]
-        packed = self.kernels.xp.concatenate(inputs)
-        logits = self.model(packed, spans, list(last_rows.values()), inlays)
-        for row, sequence in enumerate(last_rows):
-            sequence.logits = logits[row]
+        logits = self.model(xp.concatenate(inputs), spans, list(wanted), inlays)
+        for row, sequence in enumerate(wanted.values()):
+            sequence.logits.append(logits[row])
         # State is named too: whatever is left unevaluated would grow the lazy graph without end.
-        results = [logits, *((state.histories, state.carries) for state, _ in spans)]
-        if unread:
-            self.kernels.submit(results)
-            return
-        self.kernels.wait(results)
-        for sequence, count in work:
-            sequence.snapshot_if_due()
-            if count > 1 or sequence not in last_rows or not sequence.generated:
-                total = len(sequence.tokens)
-                self._send(Prefilled(sequence.id, sequence.computed, total, sequence.cached))
+        return [logits, *((state.histories, state.carries) for state, _ in spans)]
 
     def _commit(self, draws: dict[Sequence, Draw]) -> None:
+        only_decoded = len(draws) == len(self._sequences)
         for sequence, draw in draws.items():
-            if not draw.is_finite.item():
-                self._send(Fault("numeric", "The model's logits were not finite", sequence.id))
-                self._retire(sequence, reusable=False)
-                continue
-            token = draw.token.item()
-            logprobs = draw.logprobs()
-            sequence.tokens.append(token)
-            chunk, finish_reason = sequence.writer.commit(token)
-            self._send(Decoded(sequence.id, chunk, logprobs, finish_reason))
-            if finish_reason:
-                self._retire(sequence)
+            while self._commit_token(sequence, draw) and sequence.follows_draft():
+                draw = sequence.draw()
+        if self._speculator:
+            self._speculator.lap(draws if only_decoded else ())
+
+    def _commit_token(self, sequence: Sequence, draw: Draw) -> bool:
+        """Returns whether the reply goes on."""
+        if not draw.is_finite.item():
+            self._send(Fault("numeric", "The model's logits were not finite", sequence.id))
+            self._retire(sequence, reusable=False)
+            return False
+        token = draw.token.item()
+        logprobs = draw.logprobs()
+        sequence.tokens.append(token)
+        chunk, finish_reason = sequence.writer.commit(token)
+        self._send(Decoded(sequence.id, chunk, logprobs, finish_reason))
+        if finish_reason:
+            self._retire(sequence)
+        return not finish_reason
 
     def _refuse(self, sequence: Sequence, message: str) -> None:
         self._send(Refused(sequence.id, message))

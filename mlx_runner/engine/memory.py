@@ -29,6 +29,9 @@ class MemoryPlan:
     scratch_per_score: int = 0
     buffer_cache: int = 0
     summary: str = ""
+    limit: int = 0
+    weights: int = 0
+    logits_row: int = 0
 
     @classmethod
     def divide(
@@ -49,8 +52,19 @@ class MemoryPlan:
             f"request and {format_bytes(layout.bytes_per_token)} a token"
         )
         plan = cls(
-            *(context, chunk, state, layout.bytes_per_token, per_sequence),
-            *(scratch, per_token, per_score, buffer_cache, summary),
+            context=context,
+            chunk=chunk,
+            state=state,
+            per_token=layout.bytes_per_token,
+            per_sequence=per_sequence,
+            scratch=scratch,
+            scratch_per_token=per_token,
+            scratch_per_score=per_score,
+            buffer_cache=buffer_cache,
+            summary=summary,
+            limit=limit,
+            weights=weights,
+            logits_row=4 * vocab_size,
         )
         if plan.longest_sequence < 2:
             raise too_large(weights, scratch + buffer_cache + plan.sequence_bytes(2), limit)
@@ -71,6 +85,11 @@ class MemoryPlan:
         """How many tokens the scratch allows at once, in a sequence of `length`."""
         each = self.scratch_per_token + self.scratch_per_score * length
         return max(1, min(self.chunk, self.scratch // each)) if each else self.chunk
+
+    def checked_per_step(self, length: int) -> int:
+        """The same for a step with drafts, in which every token gets its logits."""
+        each = self.scratch_per_token + self.scratch_per_score * length + 2 * self.logits_row
+        return min(self.chunk, self.scratch // max(each, 1))
 
 
 def too_large(weights: int, working: int, limit: int) -> LoadError:

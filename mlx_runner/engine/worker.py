@@ -11,9 +11,20 @@ from mlx_runner import protocol
 from mlx_runner.engine.engine import Engine
 from mlx_runner.engine.loading import load_model, warm_up
 from mlx_runner.engine.memory import is_out_of_memory
+from mlx_runner.engine.speculation.loading import load_drafter
+from mlx_runner.engine.speculation.speculator import Speculator
 from mlx_runner.engine.tower import LazyTower
 from mlx_runner.errors import LoadError
-from mlx_runner.protocol import Cancel, Cancelled, Event, Fault, Generate, Ready, Unloadable
+from mlx_runner.protocol import (
+    Cancel,
+    Cancelled,
+    Event,
+    Fault,
+    Generate,
+    Preparing,
+    Ready,
+    Unloadable,
+)
 from mlx_runner.watchdog.pace import Pace
 
 
@@ -55,18 +66,21 @@ def serve(connection: socket.socket) -> None:
 
 
 def _work(channel: Channel) -> None:
-    order = channel.receive(wait=True)
-    model, memory, device = load_model(order, channel.send)
+    order, send = channel.receive(wait=True), channel.send
+    model, memory, device = load_model(order, send)
+    drafter, memory = load_drafter(order, model, memory, device, lambda: send(Preparing(device)))
     tower = LazyTower(order.checkpoint, model.layout, memory, device)
-    pace = Pace(warm_up(model))
-    engine = Engine(model, memory, channel.receive(wait=True), pace, channel.send, tower)
-    channel.send(Ready(device, memory.longest_sequence, memory.summary, tower.room))
+    step_seconds = warm_up(model)
+    speculator = Speculator(drafter, Pace(step_seconds), send) if order.speculate else None
+    language = channel.receive(wait=True)
+    engine = Engine(model, memory, language, Pace(step_seconds), send, tower, speculator)
+    send(Ready(device, memory.longest_sequence, memory.summary, tower.room))
     while True:
         match channel.receive(wait=engine.is_idle):
             case Generate() as request:
                 engine.add(request)
             case Cancel(id):
                 engine.cancel(id)
-                channel.send(Cancelled(id))
+                send(Cancelled(id))
             case None:
                 engine.step()

@@ -51,6 +51,11 @@ class Writer:
         for token in request.delivered:
             self.commit(token)
 
+    @property
+    def is_free(self) -> bool:
+        """May any token come next?"""
+        return not self._constraint and self.guard.forced is None and not self.guard.banned
+
     def allowed(self, size: int) -> NDArray[np.bool_] | None:
         """Which of the model's `size` tokens may come next. None if any may."""
         if self._constraint is None or self.guard.forced is not None:

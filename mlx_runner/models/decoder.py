@@ -53,6 +53,7 @@ class Decoder(Layer):
         self.lm_head = None
         if not config.get("tie_word_embeddings"):
             self.lm_head = self.kernels.linear([weights.tensor("lm_head.weight", *shape)])
+        self._hidden_slot: int | None = None
         self._wavelengths = None
         if wavelengths is not None:
             self._wavelengths = self.kernels.array(wavelengths, self.kernels.xp.float32)
@@ -65,23 +66,36 @@ class Decoder(Layer):
         inlays: Sequence[Inlay] = (),
     ) -> Array:
         """Advance each state by its count of the `tokens`. Returns the `wanted` rows' logits."""
-        batch = self._batch(spans)
+        batch = self.batch_of(spans)
         x = self.embed_tokens.rows(tokens)
         if inlays:
             batch = self._lay_in(inlays, x, batch)
         for layer in self.layers:
             x = layer(x, batch)
-        for state, count in spans:
-            state.length += count
+        for state, rows in batch.spans:
+            if self._hidden_slot is not None:
+                self.kernels.write(state.histories[self._hidden_slot], state.length, x[rows, None])
+            state.length += rows.stop - rows.start
 
         if not wanted:
             return None
         if len(wanted) < len(x):  # The head is the largest matrix: spare it the other rows.
             x = x[self.kernels.xp.array(wanted)]
-        head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return head(self.norm(x))
+        return self.logits(self.norm(x))
 
-    def _batch(self, spans: Sequence[tuple[State, int]]) -> Batch:
+    def logits(self, hidden: Array) -> Array:
+        return (self.embed_tokens if self.lm_head is None else self.lm_head)(hidden)
+
+    def keep_hidden_states(self) -> None:
+        """Add them to the history of all new states, for a prediction head to read."""
+        self._hidden_slot = self.layout.add_history(1, len(self.norm.weight))
+
+    def hidden_states(self, state: State, start: int, count: int) -> Array:
+        assert self._hidden_slot is not None
+        kept = state.histories[self._hidden_slot][..., start : start + count, :]
+        return self.norm(kept.reshape(count, -1))
+
+    def batch_of(self, spans: Sequence[tuple[State, int]]) -> Batch:
         ends = accumulate(count for _, count in spans)
         rows = [(state, slice(end - n, end)) for (state, n), end in zip(spans, ends, strict=True)]
         rotation = None

@@ -61,6 +61,7 @@ class DeltaMemory(Layer):
 
     def _recall(self, state: State, qkv: Array, decay: Array, beta: Array) -> Array:
         kernels, carries = self.kernels, state.carries
+        state.note_recurrence(self._recall, qkv, decay, beta)
         qkv, carries[self.tail_slot] = kernels.convolve(
             qkv, carries[self.tail_slot], self.conv_weight
         )

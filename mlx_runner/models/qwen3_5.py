@@ -25,7 +25,6 @@ def rotary_wavelengths(config: Config) -> NDArray[np.float32]:
 
 def block(config: Config, weights: Weights, index: int) -> Block:
     mixer: Layer
-    mlp: Layer
     if kinds := config.per_layer("layer_types"):
         attends = kinds[index] == "full_attention"
     else:
@@ -34,11 +33,13 @@ def block(config: Config, weights: Weights, index: int) -> Block:
         mixer = GatedAttention(config, weights / "self_attn")
     else:
         mixer = GatedDeltaNet(config, weights / "linear_attn")
+    return Block(config, weights, mixer, feed_forward(config, weights / "mlp"))
+
+
+def feed_forward(config: Config, weights: Weights) -> Layer:
     if config.get("num_experts"):
-        mlp = MixtureOfExperts(config, weights / "mlp")
-    else:
-        mlp = MLP(weights / "mlp", config.size("hidden_size"), config.size("intermediate_size"))
-    return Block(config, weights, mixer, mlp)
+        return MixtureOfExperts(config, weights)
+    return MLP(weights, config.size("hidden_size"), config.size("intermediate_size"))
 
 
 class GatedAttention(Layer):

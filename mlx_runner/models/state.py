@@ -28,6 +28,7 @@ class Layout:
     carry_bytes: int = 0
     widest_activation: int = 0
     heads_with_scores: int = 0
+    drafter: "Layout | None" = None
 
     @cached_property
     def first_carries(self) -> tuple[Array, ...]:
@@ -44,6 +45,14 @@ class Layout:
         self.carry_bytes += math.prod(shape) * (4 if float32 else self.kernels.itemsize)
         return len(self.carries) - 1
 
+    def add_drafter(self, drafter: "Layout") -> None:
+        """Every state gets one of the drafter's to go with it, and pays for that too."""
+        self.drafter = drafter
+        self.bytes_per_token += drafter.bytes_per_token
+        self.carry_bytes += drafter.carry_bytes
+        self.heads_with_scores = max(self.heads_with_scores, drafter.heads_with_scores)
+        self.add_activation(drafter.widest_activation)
+
     def add_activation(self, width: int) -> None:
         self.widest_activation = max(self.widest_activation, width)
 
@@ -57,6 +66,7 @@ class Layout:
 class Snapshot:
     length: int
     carries: tuple[Array, ...]
+    drafter: "Snapshot | None" = None
 
 
 class State:
@@ -69,16 +79,47 @@ class State:
         self.capacity = 0
         self.histories: list[Array] = [None] * len(layout.histories)
         self.carries = list(layout.first_carries)
+        self.drafter = State(layout.drafter) if layout.drafter else None
+        self._before_draft: Snapshot | None = None
+        self._recurrences: list[tuple[Callable[..., Array], tuple[Array, ...]]] = []
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.length, tuple(self.carries))
+        drafter = self.drafter.snapshot() if self.drafter else None
+        return Snapshot(self.length, tuple(self.carries), drafter)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.length, self.carries = snapshot.length, list(snapshot.carries)
 
     def fork(self, snapshot: Snapshot) -> "State":
         """A new state at an earlier point. It has no capacity, so it copies before it writes."""
         fork = State(self.layout)
-        fork.length, fork.carries = snapshot.length, list(snapshot.carries)
+        fork.restore(snapshot)
         fork.histories = list(self.histories)
+        if self.drafter and not self.drafter.carries:  # A head's last row has seen the next token.
+            length = min(self.drafter.length, snapshot.length - 1)
+            fork.drafter = self.drafter.fork(Snapshot(length, ()))
+        elif self.drafter and snapshot.drafter and snapshot.drafter.length <= snapshot.length:
+            fork.drafter = self.drafter.fork(snapshot.drafter)
         return fork
+
+    def expect_draft(self) -> None:
+        """The next step has tokens in it that `end_draft` may take back."""
+        self._before_draft = self.snapshot()
+
+    def note_recurrence(self, advance: Callable[..., Array], *rows: Array) -> None:
+        """A layer is moving its carries on by `advance(state, *rows)`."""
+        if self._before_draft:
+            self._recurrences.append((advance, rows))
+
+    def end_draft(self, length: int) -> None:
+        """Go back to `length`. History is just cut; the recurrences alone are run again."""
+        before, recurrences = self._before_draft, self._recurrences
+        self._before_draft, self._recurrences = None, []
+        if before and length < self.length:
+            self.restore(before)
+            for advance, rows in recurrences if length > before.length else ():
+                advance(self, *(array[: length - before.length] for array in rows))
+            self.length = length
 
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:

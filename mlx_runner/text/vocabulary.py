@@ -34,6 +34,11 @@ class Vocabulary:
             return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
         return piece.translate(_TO_LATIN_1).encode("latin-1", "replace")
 
+    def agrees_with(self, other: "Vocabulary") -> bool:
+        """Do the two mean the same by each id? They may differ in padding and control tokens."""
+        shared = set(range(min(len(self), len(other)))) - self.added.keys() - other.added.keys()
+        return all(self.bytes_of(token) == other.bytes_of(token) for token in shared)
+
     def decode(self, tokens: Iterable[int]) -> str:
         text = b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
         return text.removeprefix(" ") if self.adds_space else text

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import defaultdict
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -10,35 +10,13 @@ import pytest
 from mlx_runner.checkpoints.locate import locate
 from mlx_runner.engine import memory as memory_module
 from mlx_runner.engine import sequence as sequence_module
-from mlx_runner.engine.engine import Engine
 from mlx_runner.engine.loading import load_model
 from mlx_runner.models.state import Batch, State
 from mlx_runner.options import Options
-from mlx_runner.protocol import Decoded, Generate, Language, Load, Prefilled, Recovered
+from mlx_runner.protocol import Generate, Load, Prefilled, Recovered
 from mlx_runner.text.prompt import Prompt
-from mlx_runner.text.vocabulary import Vocabulary
-from mlx_runner.watchdog.pace import Pace
-from tests.support import TINY
-
-LANGUAGE = Language(Vocabulary([], "latin-1", {}, frozenset()), frozenset(range(10)), [])
-
-
-class Harness:
-    def __init__(self, model, memory):
-        self.events, self.tokens = [], defaultdict(list)
-        self.engine = Engine(model, memory, LANGUAGE, Pace(1), self.receive)
-
-    def receive(self, event):
-        self.events.append(event)
-        if isinstance(event, Decoded):
-            self.tokens[event.id] += event.chunk.tokens
-
-    def run(self, *requests):
-        for request in requests:
-            self.engine.add(request)
-        while not self.engine.is_idle:
-            self.engine.step()
-        return self.tokens
+from tests.harness import Harness, Simulated, loaded_with_drafter
+from tests.support import TINY, with_head
 
 
 def loaded(name, device):
@@ -61,12 +39,13 @@ def random_requests(chance, count):
         yield Generate(id, Prompt(tokens, stable=len(tokens) - 1), options)
 
 
-def check_isolation(model, memory, seed):
+def check_isolation(model, memory, seed, speculator=None):
     """Returns which of the rarer paths it took."""
     chance = random.Random(seed)
     requests = list(random_requests(chance, 10))
     tight = memory.sequence_bytes(40) * [40, 2, 3][seed % 3]
-    harness = Harness(model, replace(memory, chunk=chance.choice([1, 5, 16, 64]), state=tight))
+    plan = replace(memory, chunk=chance.choice([1, 5, 16, 64]), state=tight)
+    harness = Harness(model, plan, speculator)
     engine, scheduler = harness.engine, harness.engine.scheduler
     arriving, cancelled, paths = requests[::-1], set(), set()
     while arriving or not engine.is_idle:
@@ -109,6 +88,37 @@ def test_requests_are_isolated(name, device):
     seeds = range(12 if device == "cpu" else 2)
     paths = set().union(*(check_isolation(model, memory, seed) for seed in seeds))
     assert paths == {"paused", "batched", "reused", "cancelled"}
+
+
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [
+        ("llama", "llama-mixed"),
+        ("qwen-moe", "qwen-moe-4bit"),
+        ("kimi", "kimi-4bit"),
+        ("qwen", True),
+    ],
+)
+def test_drafts_change_no_token(name, draft, device, tmp_path):
+    source, draft = (
+        (with_head(name, tmp_path), True) if draft is True else (TINY / name, TINY / draft)
+    )
+    model, memory, drafter = loaded_with_drafter(source, device, draft)
+    counts = Counter()
+    for seed in range(6) if device == "cpu" else [3]:
+        speculator = Simulated(drafter, cost=0)
+        check_isolation(model, memory, seed, speculator)
+        counts += speculator.counts
+    assert counts["drafted"] > counts["accepted"]
+    assert counts["accepted"] or draft is True  # A random head is seldom right.
+
+
+def test_carries_that_are_not_rolled_back_are_caught(monkeypatch):
+    model, memory, drafter = loaded_with_drafter(TINY / "qwen", "cpu", TINY / "qwen-4bit")
+    monkeypatch.setattr(State, "note_recurrence", lambda *arguments: None)
+    with pytest.raises(AssertionError, match="crossed over"):
+        for seed in range(6):
+            check_isolation(model, memory, seed, Simulated(drafter, cost=0))
 
 
 def share_carries_in_a_batch(monkeypatch):

@@ -9,7 +9,7 @@ from mlx_runner.checkpoints.config import Config
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.gguf.architectures import read_config
 from mlx_runner.checkpoints.gguf.header import TENSOR_TYPES, LongList, Placed
-from mlx_runner.checkpoints.gguf.names import canonical_name
+from mlx_runner.checkpoints.gguf.names import canonical_name, head_name
 from mlx_runner.checkpoints.gguf.parts import part_paths, read_parts
 from mlx_runner.checkpoints.towers import IN_GGUF
 from mlx_runner.errors import LoadError
@@ -37,6 +37,7 @@ class GgufCheckpoint(Checkpoint):
     metadata: Config
     placed: dict[str, Placed]  # The language model's tensors, by their canonical names.
     tower: dict[str, Placed]  # The vision tower's, by the names that they have in the file.
+    head: dict[str, Placed]  # Those for multi-token prediction.
     modelfile: Modelfile
 
     @classmethod
@@ -73,6 +74,7 @@ class GgufCheckpoint(Checkpoint):
             metadata=metadata,
             placed=placed,
             tower=tower,
+            head={ours: place for n, place in readable.items() if (ours := head_name(n, config))},
             modelfile=modelfile,
         )
 

@@ -72,6 +72,32 @@ BLOCKS = {
 }
 
 
+# The head for multi-token prediction, beside its block. llama.cpp's names, then Ollama's. Ollama
+# leaves these norms as the originals have them: as each factor's offset from one.
+HEAD = {
+    "nextn.eh_proj.weight": "fc.weight",
+    "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "norm.weight",
+    "fc.weight": "fc.weight",
+    **{
+        f"{n}.weight": f"{n}.offset"
+        for n in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+    },
+}
+
+
+def head_name(name: str, config: Config) -> str | None:
+    """None for any tensor that is not a known part of Qwen3.5's head."""
+    prefixes = rf"mtp\.layers\.0|mtp|blk\.{config.size('num_hidden_layers')}"
+    if not (match := re.fullmatch(rf"(?:{prefixes})\.(.*)", name)):
+        return None
+    if match[1] in HEAD:
+        return f"mtp.{HEAD[match[1]]}"
+    module = BLOCKS["qwen3_5"].get(match[1].removesuffix(".weight"))
+    return module and f"mtp.layers.0.{module}.weight"
+
+
 def canonical_name(name: str, config: Config) -> str | None:
     """None for the tensors of vision and of multi-token prediction."""
     layers = config.size("num_hidden_layers")

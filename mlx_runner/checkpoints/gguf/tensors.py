@@ -51,6 +51,8 @@ def _restored(name: str, tensor: Tensor, config: Config) -> Iterator[tuple[str, 
     if name.endswith("A_log") and tensor.nbytes <= LARGEST_DECAY:  # It is stored as -exp(A_log).
         with np.errstate(all="ignore"):
             tensor = Tensor.of(np.log(-tensor.to_float32()))
+    if name.endswith(".offset") and len(tensor.shape) == 1:
+        name, tensor = name.replace(".offset", ".weight"), Tensor.of(tensor.to_float32() + 1)
     if name.endswith("shared_expert_gate.weight") and len(tensor.shape) == 1:
         tensor = replace(tensor, arrays=(tensor.arrays[0][None],))
     if config.family == "llama" and (".q_proj." in name or ".k_proj." in name):

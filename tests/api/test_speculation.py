@@ -1,0 +1,70 @@
+"""`speculate`, through real workers: with grammars, the watchdog, restarts and prefix reuse."""
+
+import pytest
+
+import mlx_runner
+from tests.support import TINY, with_head, workers
+
+REQUESTS = [
+    {"temperature": 0, "logprobs": 2},
+    {"temperature": 0.8, "seed": 3, "top_p": 0.9, "presence_penalty": 0.5},
+    {"temperature": 0.8, "seed": 4, "format": {"type": "array", "items": {"enum": [1, 22]}}},
+]
+
+
+def replies(model):
+    messages = [{"role": "user", "content": "one two one two one two"}]
+    found = [model.chat(messages, max_tokens=30, think=False, **r).result() for r in REQUESTS]
+    messages += [{"role": "assistant", "content": "three"}, {"role": "user", "content": "four"}]
+    return [*found, model.chat(messages, max_tokens=30, think=False, temperature=0).result()]
+
+
+def test_replies_are_the_same_with_any_source_of_drafts(device, tmp_path):
+    source, found = with_head("qwen", tmp_path), []
+    for speculate in (False, True, TINY / "qwen-4bit"):
+        with mlx_runner.load(source, device=device, speculate=speculate) as model:
+            found.append(replies(model))
+    for plain, *others in zip(*found, strict=True):
+        for reply in others:
+            assert (reply.tokens, reply.text) == (plain.tokens, plain.text)
+            assert reply.usage.cached_tokens == plain.usage.cached_tokens
+    assert found[2][0].logprobs == [pytest.approx(row, abs=1e-3) for row in found[0][0].logprobs]
+    assert found[2][-1].usage.cached_tokens
+
+
+def test_the_watchdog_steps_in_at_the_same_token(thinker, device):
+    found = []
+    for speculate in (False, True):
+        with mlx_runner.load(thinker, device=device, speculate=speculate) as model:
+            found.append(model.chat("Hi").result())
+    assert found[1].tokens == found[0].tokens
+    assert found[1].incidents == found[0].incidents
+    assert (found[1].text, found[1].incidents[0].action) == ("Hello there!", "closed_thinking")
+
+
+def test_a_restarted_worker_loads_its_draft_model_and_goes_on():
+    options = {"max_tokens": 600, "seed": 1, "watchdog": mlx_runner.Watchdog(on_loop="ignore")}
+    options["format"] = {"type": "array", "items": {"type": "boolean"}, "minItems": 500}
+    with mlx_runner.load(TINY / "qwen", device="cpu", speculate=TINY / "qwen-4bit") as model:
+        wanted = model.complete("Once", **options).result()
+        stream = model.complete("Once", **options)
+        next(iter(stream))
+        workers()[-1].kill()
+        reply = stream.result()
+    assert [incident.action for incident in reply.incidents] == ["restarted"]
+    assert reply.tokens == wanted.tokens
+
+
+@pytest.mark.parametrize(
+    ("speculate", "message"),
+    [
+        (TINY / "llama-odd", "different tokenizers"),
+        (TINY / "missing", "missing"),
+        (None, "speculate should be"),
+        (3, "speculate should be"),
+    ],
+)
+def test_an_unusable_draft_is_refused(speculate, message):
+    with pytest.raises(mlx_runner.LoadError, match=message):
+        mlx_runner.load(TINY / "qwen", device="cpu", speculate=speculate)
+    assert not workers()
