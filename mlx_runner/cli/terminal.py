@@ -5,13 +5,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import platformdirs
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TimeRemainingColumn
 from rich.text import Text
 
 from mlx_runner.text.printable import printable
+
+if TYPE_CHECKING:  # Most commands never show a bar, and start sooner without it.
+    from rich.progress import Progress
 
 LONG_PREFILL_SECONDS = 1.0
 PLAIN_REPORT_SECONDS = 5.0
@@ -67,6 +70,8 @@ class PrefillProgress:
             self._due = now + LONG_PREFILL_SECONDS  # It may be over in a moment.
         elif console.is_terminal and now >= (self._due or now):
             if self._bar is None:
+                from rich.progress import BarColumn, Progress, TimeRemainingColumn
+
                 columns = "{task.description}", BarColumn(), TimeRemainingColumn()
                 self._bar = Progress(
                     *columns, console=console, transient=True, redirect_stdout=False
