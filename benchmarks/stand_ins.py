@@ -23,7 +23,7 @@ def pretend_metal() -> None:
     mx.set_wired_limit = lambda nbytes: 0
     for stand_in in (rms_norm, rope, scaled_dot_product_attention, gated_delta_update):
         setattr(mx.fast, stand_in.__name__, stand_in)
-    mx.fast.metal_kernel = metal_kernel
+    mx.fast.metal_kernel, mx.dequantize = metal_kernel, dequantize
 
 
 def rms_norm(x: mx.array, weight: mx.array | None, eps: float) -> mx.array:
@@ -48,6 +48,13 @@ def gated_delta_update(
     q: mx.array, k: mx.array, v: mx.array, gamma: mx.array, beta: mx.array, initial_state: mx.array
 ) -> list[mx.array]:
     return mx.depends([v, initial_state], [q, k, gamma, beta])
+
+
+def dequantize(
+    w: mx.array, scales: mx.array, biases: mx.array, group_size: int, bits: int, **settings: Any
+) -> mx.array:
+    shape = (*w.shape[:-1], w.shape[-1] * 32 // bits)
+    return mx.depends(blank(shape, scales.dtype), [w, scales, biases])
 
 
 def metal_kernel(**source: Any) -> Callable[..., list[mx.array]]:

@@ -1,12 +1,13 @@
 """What a kernel set provides. Models call this and never ask which device they are on.
 
 Activations have no batch axis: the tokens of all sequences are packed along the first one.
+They are [tokens, width], or else *in heads*: [tokens, heads, ..., size], as `Kernels.heads` has it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from mlx_runner.checkpoints.tensor import Tensor
 
 # An MLX array or a NumPy array, whichever the kernel set makes.
 Array: TypeAlias = Any
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Linear(Protocol):
@@ -31,10 +33,18 @@ class Experts(Protocol):
     """A stack of matrices of one shape."""
 
     def __call__(self, x: Array, chosen: Array) -> Array:
-        """[tokens, 1 or k, inputs] through the matrices `chosen` [tokens, k], and no others."""
+        """One head of inputs, or k heads, through the matrices `chosen` [tokens, k] alone."""
 
     def each(self, x: Array) -> Array:
-        """[tokens, matrices, inputs], each slice through its own matrix."""
+        """Each head through a matrix of its own."""
+
+
+class Convolution(Protocol):
+    def __call__(self, x: Array, tail: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+        """SiLU of a causal convolution of each of [tokens, channels], and the new tail.
+
+        The tail is the taps - 1 inputs before, each [1, channels].
+        """
 
 
 class Kernels(ABC):
@@ -56,6 +66,20 @@ class Kernels(ABC):
     @abstractmethod
     def experts(self, matrices: Sequence[Tensor]) -> Experts: ...
 
+    @abstractmethod
+    def convolution(self, weight: NDArray[np.float32]) -> Convolution:
+        """`weight` is [channels, taps]."""
+
+    # Views
+
+    @abstractmethod
+    def heads(self, x: Array, size: int) -> Array:
+        """Cut each token's row into heads, in the shape that this set's operations take."""
+
+    @abstractmethod
+    def split(self, x: Array, cuts: Sequence[int], axis: int) -> Sequence[Array]:
+        """The parts before, between and after the cuts."""
+
     # Mathematics
 
     @abstractmethod
@@ -64,6 +88,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def sigmoid(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def softmax(self, x: Array) -> Array:
+        """Over the last axis."""
 
     @abstractmethod
     def swiglu(self, gate: Array, up: Array) -> Array:
@@ -75,13 +103,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def rope(self, x: Array, rotation: Any) -> Array:
-        """Rotate the leading dimensions of [tokens, heads, size], pairing their two halves."""
+        """Rotate the leading dimensions of each head, pairing their two halves."""
 
     @abstractmethod
     def attention(
         self, queries: Array, keys: Array, values: Array, length: int, value_size: int, scale: float
     ) -> Array:
-        """Causal attention of the last tokens [tokens, heads, size] of a history of `length`.
+        """Causal attention of the last tokens of a history of `length`, in heads.
 
         Only the first `value_size` of each value count, so that values can be part of the keys.
         """
@@ -89,13 +117,6 @@ class Kernels(ABC):
     @abstractmethod
     def keeps_scores(self, head_size: int) -> bool:
         """May `attention` hold a whole [heads, tokens, length] matrix?"""
-
-    @abstractmethod
-    def convolve(self, x: Array, tail: Array, weight: Array) -> tuple[Array, Array]:
-        """SiLU of a causal convolution per channel, and the new tail.
-
-        `x` is [tokens, channels], `weight` [taps, channels], and `tail` the taps - 1 inputs before.
-        """
 
     @abstractmethod
     def decay(self, x: Array, bias: Array, rate: Array) -> Array:
@@ -107,7 +128,9 @@ class Kernels(ABC):
     ) -> tuple[Array, Array]:
         """The outputs and the new memory. `memory` itself is left as it was.
 
-        For each token and value head, with `decay` per head or per key channel:
+        The inputs are [1, tokens, heads, size], and the outputs [tokens, 1, heads, size].
+        For each token and value head, with `decay` per head or per key channel, and it and `beta`
+        in float32:
 
             memory = memory * decay
             memory = memory + beta * outer(value - memory @ key, key)
@@ -130,7 +153,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def full_attention(self, queries: Array, keys: Array, values: Array, scale: float) -> Array:
-        """Attention of [tokens, heads, size] to the whole of two histories, with no mask."""
+        """Attention of heads to the whole of two histories, as [tokens, width]."""
 
     # History
 
@@ -140,9 +163,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def write(self, history: Array, position: int, rows: Array) -> None:
-        """Store [tokens, heads, size] in place."""
+        """Store rows that are in heads, in place."""
 
     # Running
+
+    def traced(self, function: Function) -> Function:
+        """A function that touches no state, made cheaper to call. Its first argument is tokens."""
+        return function
 
     def submit(self, *arrays: Any) -> None:  # noqa: B027
         """Start computing the arrays, and return."""

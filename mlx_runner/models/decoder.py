@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
 from mlx_runner.models.layers import Layer, RMSNorm
+from mlx_runner.models.mixing import Mixer, Prepared
 from mlx_runner.models.state import Batch, Inlay, State
 from mlx_runner.models.weights import Weights
 
@@ -19,15 +21,26 @@ def norm(config: Config, weights: Weights, size: int | None = None) -> RMSNorm:
 
 
 class Block(Layer):
-    def __init__(self, config: Config, weights: Weights, mixer: Layer, mlp: Layer) -> None:
+    def __init__(self, config: Config, weights: Weights, mixer: Mixer, mlp: Layer) -> None:
         super().__init__(weights)
         self.input_layernorm = norm(config, weights / "input_layernorm")
         self.mixer = mixer
         self.post_attention_layernorm = norm(config, weights / "post_attention_layernorm")
         self.mlp = mlp
+        self._before, self._after = (
+            self.kernels.traced(self.before),
+            self.kernels.traced(self.after),
+        )
 
     def __call__(self, x: Array, batch: Batch) -> Array:
-        x = x + self.mixer(self.input_layernorm(x), batch)
+        rows, gates = self._before(x, batch.rotation)
+        return self._after(x, batch.per_sequence(self.mixer.mix, *rows), *gates)
+
+    def before(self, x: Array, rotation: Any) -> Prepared:
+        return self.mixer.prepare(self.input_layernorm(x), rotation)
+
+    def after(self, x: Array, mixed: Array, *gates: Array) -> Array:
+        x = x + self.mixer.finish(mixed, *gates)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -45,6 +58,7 @@ class Decoder(Layer):
         self.vocab_size = config.size("vocab_size")
         shape = self.vocab_size, config.size("hidden_size")
         self.embed_tokens = self.kernels.linear([weights.tensor("embed_tokens.weight", *shape)])
+        self.embed = self.kernels.traced(self.embed_tokens.rows)
         self.layers = [
             block(config, weights / "layers" / index, index)
             for index in range(config.size("num_hidden_layers"))
@@ -67,14 +81,15 @@ class Decoder(Layer):
     ) -> Array:
         """Advance each state by its count of the `tokens`. Returns the `wanted` rows' logits."""
         batch = self.batch_of(spans)
-        x = self.embed_tokens.rows(tokens)
+        x = self.embed(tokens)
         if inlays:
             batch = self._lay_in(inlays, x, batch)
         for layer in self.layers:
             x = layer(x, batch)
         for state, rows in batch.spans:
             if self._hidden_slot is not None:
-                self.kernels.write(state.histories[self._hidden_slot], state.length, x[rows, None])
+                hidden = self.kernels.heads(x[rows], x.shape[1])
+                self.kernels.write(state.histories[self._hidden_slot], state.length, hidden)
             state.length += rows.stop - rows.start
 
         if not wanted:

@@ -8,7 +8,6 @@ from mlx_runner.models.decoder import Block, Decoder, norm
 from mlx_runner.models.layers import MLP, Layer, Projection, RMSNorm
 from mlx_runner.models.llama import Attention, head_size
 from mlx_runner.models.rotary import axes_in_runs, wavelengths
-from mlx_runner.models.state import Batch
 from mlx_runner.models.vision import LayerNorm, Tower, VisionBlock
 from mlx_runner.models.weights import Weights
 
@@ -26,8 +25,8 @@ class SandwichBlock(Block):
         self.post_self_attn_layernorm = norm(config, weights / "post_self_attn_layernorm")
         self.post_mlp_layernorm = norm(config, weights / "post_mlp_layernorm")
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        x = x + self.post_self_attn_layernorm(self.mixer(self.input_layernorm(x), batch))
+    def after(self, x: Array, mixed: Array, *gates: Array) -> Array:
+        x = x + self.post_self_attn_layernorm(self.mixer.finish(mixed, *gates))
         return x + self.post_mlp_layernorm(self.mlp(self.post_attention_layernorm(x)))
 
 

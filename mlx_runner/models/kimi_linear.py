@@ -3,6 +3,8 @@
 Nothing is rotated: the model knows order from its delta layers alone.
 """
 
+from typing import Any
+
 import numpy as np
 
 from mlx_runner.checkpoints.config import Config
@@ -10,8 +12,8 @@ from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Block, Decoder, norm
 from mlx_runner.models.layers import MLP, Layer, Projection, RMSNorm, RoutedExperts
-from mlx_runner.models.mixing import DeltaMemory
-from mlx_runner.models.state import Batch, State
+from mlx_runner.models.mixing import DeltaMemory, Mixer, Prepared
+from mlx_runner.models.state import State
 from mlx_runner.models.weights import Weights
 
 
@@ -23,7 +25,7 @@ class KimiLinear(Decoder):
 
 
 def block(config: Config, weights: Weights, index: int) -> Block:
-    mixer: Layer
+    mixer: Mixer
     mlp: Layer
     if "self_attn.A_log" in weights:
         mixer = DeltaAttention(config, weights / "self_attn")
@@ -36,7 +38,7 @@ def block(config: Config, weights: Weights, index: int) -> Block:
     return Block(config, weights, mixer, mlp)
 
 
-class DeltaAttention(Layer):
+class DeltaAttention(Mixer):
     """KDA. Its forget and output gates each pass through a bottleneck of one head's size."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -55,20 +57,22 @@ class DeltaAttention(Layer):
         rates = -np.exp(weights.floats("A_log", heads)).repeat(size)
         self.decay_rate = self.kernels.array(rates, float32)
         convs = [weights.floats(f"{part}_conv1d.weight", inner, taps) for part in "qkv"]
-        self.memory = DeltaMemory(weights, np.concatenate(convs), heads, size, heads, size)
+        self.mix = DeltaMemory(weights, np.concatenate(convs), heads, size, heads, size)
         self.o_norm = norm(config, weights / "o_norm", size)
         self.o_proj = Projection(weights, inner, o_proj=width)
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        kernels, tokens = self.kernels, len(x)
+    def prepare(self, x: Array, rotation: Any) -> Prepared:
         forget, gate, learn = self.gates_proj.split(x)
-        decay = kernels.decay(self.f_b_proj(forget), self.dt_bias, self.decay_rate)
-        decay = decay.reshape(tokens, -1, self.size)
-        recalled = self.o_norm(self.memory(self.qkv_proj(x), decay, kernels.sigmoid(learn), batch))
-        return self.o_proj(recalled.reshape(tokens, -1) * kernels.sigmoid(self.g_b_proj(gate)))
+        decay = self.kernels.decay(self.f_b_proj(forget), self.dt_bias, self.decay_rate)
+        beta = self.kernels.sigmoid(learn.astype(decay.dtype))
+        return (self.qkv_proj(x), decay.reshape(len(x), -1, self.size), beta), (gate,)
+
+    def finish(self, recalled: Array, gate: Array) -> Array:
+        recalled = self.o_norm(recalled).reshape(len(gate), -1)
+        return self.o_proj(recalled * self.kernels.sigmoid(self.g_b_proj(gate)))
 
 
-class LatentAttention(Layer):
+class LatentAttention(Mixer):
     """MLA. Every head's keys and values are linear maps of one latent, so only that is kept.
 
     The maps are never applied to the history. Since q . (K latent) = (K' q) . latent, the query
@@ -80,7 +84,7 @@ class LatentAttention(Layer):
         width, heads = config.size("hidden_size"), config.size("num_attention_heads")
         rank, value_size = config.size("kv_lora_rank"), config.size("v_head_dim")
         own, shared = config.size("qk_nope_head_dim"), config.size("qk_rope_head_dim")
-        self.heads, self.rank, self.own, self.scale = heads, rank, own, (own + shared) ** -0.5
+        self.rank, self.own, self.shared, self.scale = rank, own, shared, (own + shared) ** -0.5
         self.in_proj = Projection(
             weights, width, q_proj=heads * (own + shared), kv_a_proj_with_mqa=rank + shared
         )
@@ -98,21 +102,21 @@ class LatentAttention(Layer):
         self.slot = weights.layout.add_history(1, rank + shared)
         weights.layout.add_attention(heads, rank + shared)
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        join, tokens = self.kernels.xp.concatenate, len(x)
+    def prepare(self, x: Array, rotation: Any) -> Prepared:
+        kernels, join = self.kernels, self.kernels.xp.concatenate
         queries, kv = self.in_proj.split(x)
-        queries = queries.reshape(tokens, self.heads, -1)
-        moved = self.into_latent.each(queries[..., : self.own])
-        queries = join([moved, queries[..., self.own :]], axis=-1)
-        latent = join([self.kv_a_layernorm(kv[:, : self.rank]), kv[:, self.rank :]], axis=-1)
-        attended = batch.per_sequence(self._attend, queries, latent[:, None])
-        values = self.out_of_latent.each(attended.reshape(tokens, self.heads, -1))
-        return self.o_proj(values.reshape(tokens, -1))
+        own, shared = kernels.split(kernels.heads(queries, self.own + self.shared), [self.own], -1)
+        queries = join([self.into_latent.each(own), shared], axis=-1)
+        latent, shared = kernels.split(kernels.heads(kv, self.rank + self.shared), [self.rank], -1)
+        return (queries, join([self.kv_a_layernorm(latent), shared], axis=-1)), ()
 
-    def _attend(self, state: State, queries: Array, latent: Array) -> Array:
+    def mix(self, state: State, queries: Array, latent: Array) -> Array:
         history, length = state.histories[self.slot], state.length + len(queries)
         self.kernels.write(history, state.length, latent)
         return self.kernels.attention(queries, history, history, length, self.rank, self.scale)
+
+    def finish(self, attended: Array) -> Array:
+        return self.o_proj(self.out_of_latent.each(attended).reshape(len(attended), -1))
 
 
 class MixtureOfExperts(Layer):
@@ -135,5 +139,6 @@ class MixtureOfExperts(Layer):
         xp = self.kernels.xp
         affinities = self.kernels.sigmoid(self.gate(x).astype(xp.float32))
         chosen = self.experts.choose(affinities + self.preference)  # It sways the choice only.
-        routed = self.experts(x, chosen, xp.take_along_axis(affinities, chosen, axis=-1))
+        best = xp.take_along_axis(affinities, chosen, axis=-1)
+        routed = self.experts(x, chosen, best / (best.sum(axis=-1, keepdims=True) + 1e-20))
         return routed * self.routed_scale + self.shared_experts(x)

@@ -1,6 +1,7 @@
 """The layers that treat each token by itself."""
 
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 from mlx.nn.layers.base import Module
@@ -26,17 +27,16 @@ class Projection(Layer):
         if any(f"{name}.bias" in weights for name in outputs):
             biases = [weights.floats(f"{name}.bias", size) for name, size in outputs.items()]
             self.bias = self.kernels.array(np.concatenate(biases))
-        self.columns = [slice(*ends) for ends in pairwise(accumulate(outputs.values(), initial=0))]
+        self.cuts = tuple(accumulate(outputs.values()))[:-1]
         weights.layout.add_activation(sum(outputs.values()))
 
     def __call__(self, x: Array) -> Array:
         y = self.matrix(x)
         return y if self.bias is None else y + self.bias
 
-    def split(self, x: Array) -> list[Array]:
+    def split(self, x: Array) -> Sequence[Array]:
         """The result of each map by itself."""
-        y = self(x)
-        return [y[:, columns] for columns in self.columns]
+        return self.kernels.split(self(x), self.cuts, axis=1)
 
 
 class RMSNorm(Layer):
@@ -74,9 +74,10 @@ class RoutedExperts(Layer):
         """The experts with the highest scores, [tokens, visits]."""
         return self.kernels.xp.argpartition(scores, -self.visits, axis=-1)[:, -self.visits :]
 
-    def __call__(self, x: Array, chosen: Array, affinities: Array) -> Array:
-        """The chosen experts' answers, averaged by the token's affinity for each."""
-        shares = affinities / (affinities.sum(axis=-1, keepdims=True) + 1e-20)
-        x = x[:, None]
+    def __call__(self, x: Array, chosen: Array, shares: Array) -> Array:
+        """The sum of the chosen experts' answers, each times its share."""
+        tokens, width = x.shape
+        x = self.kernels.heads(x, width)
         hidden = self.kernels.swiglu(self.gate_proj(x, chosen), self.up_proj(x, chosen))
-        return (shares.astype(x.dtype)[:, None] @ self.down_proj(hidden, chosen)).squeeze(1)
+        answers = self.down_proj(hidden, chosen).reshape(tokens, -1, width)
+        return (shares.astype(x.dtype)[:, None] @ answers).squeeze(1)

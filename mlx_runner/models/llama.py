@@ -1,12 +1,13 @@
 """Llama: grouped-query attention with rotary positions, and a gated MLP."""
 
+from typing import Any
+
 from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Block, Decoder
-from mlx_runner.models.layers import MLP, Layer, Projection
-from mlx_runner.models.mixing import CausalAttention
+from mlx_runner.models.layers import MLP, Projection
+from mlx_runner.models.mixing import CausalAttention, Mixer, Prepared
 from mlx_runner.models.rotary import wavelengths
-from mlx_runner.models.state import Batch
 from mlx_runner.models.weights import Weights
 
 
@@ -28,7 +29,7 @@ def head_size(config: Config) -> int:
     return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
 
 
-class Attention(Layer):
+class Attention(Mixer):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(weights)
         width, size = config.size("hidden_size"), head_size(config)
@@ -37,12 +38,15 @@ class Attention(Layer):
         self.qkv_proj = Projection(
             weights, width, q_proj=heads * size, k_proj=kv_heads * size, v_proj=kv_heads * size
         )
-        self.attend = CausalAttention(weights, heads, kv_heads, size)
+        self.mix = CausalAttention(weights, heads, kv_heads, size)
         self.o_proj = Projection(weights, heads * size, o_proj=width)
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        qkv = self.qkv_proj(x).reshape(len(x), -1, self.size)
-        rotated = self.kernels.rope(qkv[:, : -self.kv_heads], batch.rotation)
-        queries, keys = rotated[:, : self.heads], rotated[:, self.heads :]
-        values = qkv[:, -self.kv_heads :]
-        return self.o_proj(self.attend(queries, keys, values, batch))
+    def prepare(self, x: Array, rotation: Any) -> Prepared:
+        kernels = self.kernels
+        qkv = kernels.heads(self.qkv_proj(x), self.size)
+        qk, values = kernels.split(qkv, [self.heads + self.kv_heads], axis=1)
+        queries, keys = kernels.split(kernels.rope(qk, rotation), [self.heads], axis=1)
+        return (queries, keys, values), ()
+
+    def finish(self, attended: Array) -> Array:
+        return self.o_proj(attended.reshape(len(attended), -1))

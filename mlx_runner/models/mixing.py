@@ -1,12 +1,29 @@
 """The two ways in which a token learns of those before it. Only these layers touch state."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from mlx_runner.kernels import Array
 from mlx_runner.models.layers import Layer
-from mlx_runner.models.state import Batch, State
+from mlx_runner.models.state import State
 from mlx_runner.models.weights import Weights
+
+Prepared = tuple[Sequence[Array], Sequence[Array]]
+
+
+class Mixer(Layer):
+    """A layer in three parts, of which only the middle one sees a sequence's state.
+
+    rows, gates = prepare(x, rotation)    for all the sequences of a step together
+    mixed = mix(state, *rows)             for each by itself
+    output = finish(mixed, *gates)        together again
+    """
+
+    prepare: Callable[..., Prepared]
+    mix: Callable[..., Array]
+    finish: Callable[..., Array]
 
 
 class CausalAttention(Layer):
@@ -19,10 +36,7 @@ class CausalAttention(Layer):
         self.value_slot = weights.layout.add_history(kv_heads, size)
         weights.layout.add_attention(heads, size)
 
-    def __call__(self, queries: Array, keys: Array, values: Array, batch: Batch) -> Array:
-        return batch.per_sequence(self._attend, queries, keys, values)
-
-    def _attend(self, state: State, queries: Array, new_keys: Array, new_values: Array) -> Array:
+    def __call__(self, state: State, queries: Array, new_keys: Array, new_values: Array) -> Array:
         keys, values = state.histories[self.key_slot], state.histories[self.value_slot]
         self.kernels.write(keys, state.length, new_keys)
         self.kernels.write(values, state.length, new_values)
@@ -47,31 +61,39 @@ class DeltaMemory(Layer):
     ) -> None:
         super().__init__(weights)
         channels, taps = conv_weight.shape
-        self.conv_weight = self.kernels.array(conv_weight.T)
+        self.convolve = self.kernels.convolution(conv_weight)
         self.key_heads, self.key_size, self.heads = key_heads, key_size, heads
         # With these weights an RMS norm gives keys of length 1, and queries of 1 / sqrt(size).
         self.key_scale = self.kernels.array(np.full(key_size, key_size**-0.5, np.float32))
         self.query_scale = self.kernels.array(np.full(key_size, 1 / key_size, np.float32))
-        self.tail_slot = weights.layout.add_carry(taps - 1, channels)
-        self.memory_slot = weights.layout.add_carry(heads, value_size, key_size, float32=True)
+        first = weights.layout.add_carry(1, heads, value_size, key_size, float32=True)
+        for _ in range(taps - 1):
+            weights.layout.add_carry(1, channels)
+        self.slots = slice(first, first + taps)  # The memory, then the convolution's tail.
+        self._recall = self.kernels.traced(self.recall)
 
-    def __call__(self, qkv: Array, decay: Array, beta: Array, batch: Batch) -> Array:
-        """[tokens, queries + keys + values] -> [tokens, heads, value size]"""
-        return batch.per_sequence(self._recall, qkv, decay, beta)
-
-    def _recall(self, state: State, qkv: Array, decay: Array, beta: Array) -> Array:
-        kernels, carries = self.kernels, state.carries
-        state.note_recurrence(self._recall, qkv, decay, beta)
-        qkv, carries[self.tail_slot] = kernels.convolve(
-            qkv, carries[self.tail_slot], self.conv_weight
-        )
-        tokens, width, eps = len(qkv), self.key_heads * self.key_size, 1e-6 / self.key_size
-        queries = qkv[:, :width].reshape(tokens, self.key_heads, -1)
-        keys = qkv[:, width : 2 * width].reshape(tokens, self.key_heads, -1)
-        values = qkv[:, 2 * width :].reshape(tokens, self.heads, -1)
-        queries = kernels.rms_norm(queries, self.query_scale, eps)
-        keys = kernels.rms_norm(keys, self.key_scale, eps)
-        recalled, carries[self.memory_slot] = kernels.delta_rule(
-            queries, keys, values, decay, beta, carries[self.memory_slot]
+    def __call__(self, state: State, qkv: Array, decay: Array, beta: Array) -> Array:
+        state.note_recurrence(self, qkv, decay, beta)
+        recalled, *state.carries[self.slots] = self._recall(
+            qkv, decay, beta, *state.carries[self.slots]
         )
         return recalled
+
+    def recall(
+        self, qkv: Array, decay: Array, beta: Array, memory: Array, *tail: Array
+    ) -> tuple[Array, ...]:
+        """What each token recalls, and the new memory and tail."""
+        kernels, tokens = self.kernels, len(qkv)
+        width, eps = self.key_heads * self.key_size, 1e-6 / self.key_size
+        qkv, new_tail = self.convolve(qkv, tail)
+        queries, keys, values = kernels.split(qkv, (width, 2 * width), axis=1)
+        queries, keys = (x.reshape(1, tokens, self.key_heads, -1) for x in (queries, keys))
+        recalled, memory = kernels.delta_rule(
+            kernels.rms_norm(queries, self.query_scale, eps),
+            kernels.rms_norm(keys, self.key_scale, eps),
+            values.reshape(1, tokens, self.heads, -1),
+            decay[None],
+            beta[None],
+            memory,
+        )
+        return recalled, memory, *new_tail

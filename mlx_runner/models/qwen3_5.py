@@ -1,5 +1,7 @@
 """Qwen3.5: three gated DeltaNet layers to each one of gated attention, dense or with experts."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,9 +9,8 @@ from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Block, Decoder, norm
 from mlx_runner.models.layers import MLP, Layer, Projection, RoutedExperts
-from mlx_runner.models.mixing import CausalAttention, DeltaMemory
+from mlx_runner.models.mixing import CausalAttention, DeltaMemory, Mixer, Prepared
 from mlx_runner.models.rotary import wavelengths
-from mlx_runner.models.state import Batch
 from mlx_runner.models.weights import Weights
 
 
@@ -24,7 +25,7 @@ def rotary_wavelengths(config: Config) -> NDArray[np.float32]:
 
 
 def block(config: Config, weights: Weights, index: int) -> Block:
-    mixer: Layer
+    mixer: Mixer
     if kinds := config.per_layer("layer_types"):
         attends = kinds[index] == "full_attention"
     else:
@@ -42,31 +43,35 @@ def feed_forward(config: Config, weights: Weights) -> Layer:
     return MLP(weights, config.size("hidden_size"), config.size("intermediate_size"))
 
 
-class GatedAttention(Layer):
+class GatedAttention(Mixer):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(weights)
         width, size = config.size("hidden_size"), config.size("head_dim")
         heads, kv_heads = config.heads("num_attention_heads", "num_key_value_heads")
-        self.size = size
+        self.heads, self.kv_heads, self.size = heads, kv_heads, size
         self.qkv_proj = Projection(
             weights, width, q_proj=heads * 2 * size, k_proj=kv_heads * size, v_proj=kv_heads * size
         )
         self.q_norm = norm(config, weights / "q_norm", size)
         self.k_norm = norm(config, weights / "k_norm", size)
-        self.attend = CausalAttention(weights, heads, kv_heads, size)
+        self.mix = CausalAttention(weights, heads, kv_heads, size)
         self.o_proj = Projection(weights, heads * size, o_proj=width)
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        kernels, tokens = self.kernels, len(x)
-        gated, keys, values = (y.reshape(tokens, -1, self.size) for y in self.qkv_proj.split(x))
+    def prepare(self, x: Array, rotation: Any) -> Prepared:
+        kernels, cuts = self.kernels, (2 * self.heads, 2 * self.heads + self.kv_heads)
+        gated, keys, values = kernels.split(
+            kernels.heads(self.qkv_proj(x), self.size), cuts, axis=1
+        )
         queries, gate = gated[:, 0::2], gated[:, 1::2]  # Each head's query comes with its gate.
-        queries = kernels.rope(self.q_norm(queries), batch.rotation)
-        keys = kernels.rope(self.k_norm(keys), batch.rotation)
-        attended = self.attend(queries, keys, values, batch)
-        return self.o_proj(attended * kernels.sigmoid(gate).reshape(tokens, -1))
+        queries = kernels.rope(self.q_norm(queries), rotation)
+        keys = kernels.rope(self.k_norm(keys), rotation)
+        return (queries, keys, values), (gate,)
+
+    def finish(self, attended: Array, gate: Array) -> Array:
+        return self.o_proj((attended * self.kernels.sigmoid(gate)).reshape(len(gate), -1))
 
 
-class GatedDeltaNet(Layer):
+class GatedDeltaNet(Mixer):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(weights)
         width, float32 = config.size("hidden_size"), self.kernels.xp.float32
@@ -84,22 +89,23 @@ class GatedDeltaNet(Layer):
         self.dt_bias = self.kernels.array(weights.floats("dt_bias", heads), float32)
         self.decay_rate = self.kernels.array(-np.exp(weights.floats("A_log", heads)), float32)
         conv = weights.floats("conv1d.weight", channels, config.size("linear_conv_kernel_dim"))
-        self.memory = DeltaMemory(weights, conv, key_heads, key_size, heads, size)
+        self.mix = DeltaMemory(weights, conv, key_heads, key_size, heads, size)
         self.norm = norm(config, weights / "norm", size)
         self.out_proj = Projection(weights, heads * size, out_proj=width)
         # A GGUF has the columns of `out_proj` in another order, and its blocks cannot be cut up.
         self.tiled_by = key_heads if config.get("value_heads_tiled") and key_heads < heads else 0
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        kernels = self.kernels
+    def prepare(self, x: Array, rotation: Any) -> Prepared:
         qkv, gate, forget, learn = self.in_proj.split(x)
-        decay = kernels.decay(forget, self.dt_bias, self.decay_rate)
-        recalled = self.norm(self.memory(qkv, decay, kernels.sigmoid(learn), batch))
-        gated = kernels.swiglu(gate, recalled.reshape(len(x), -1))
+        decay = self.kernels.decay(forget, self.dt_bias, self.decay_rate)
+        return (qkv, decay, self.kernels.sigmoid(learn.astype(decay.dtype))), (gate,)
+
+    def finish(self, recalled: Array, gate: Array) -> Array:
+        tokens, size = len(gate), recalled.shape[-1]
+        gated = self.kernels.swiglu(gate, self.norm(recalled).reshape(tokens, -1))
         if self.tiled_by:
-            gated = gated.reshape(len(x), self.tiled_by, -1, recalled.shape[-1])
-            gated = gated.swapaxes(1, 2).reshape(len(x), -1)
-        return self.out_proj(gated)
+            gated = gated.reshape(tokens, self.tiled_by, -1, size).swapaxes(1, 2)
+        return self.out_proj(gated.reshape(tokens, -1))
 
 
 class MixtureOfExperts(Layer):
@@ -114,10 +120,11 @@ class MixtureOfExperts(Layer):
         self.shared_expert = MLP(weights / "shared_expert", width, shared_hidden)
 
     def __call__(self, x: Array) -> Array:
-        xp = self.kernels.xp
+        kernels = self.kernels
         scores, shared_gate = self.gates.split(x)
         chosen = self.experts.choose(scores)
         # A softmax over all experts, renormalised over the chosen, is a softmax over the chosen.
-        best = xp.take_along_axis(scores, chosen, axis=-1).astype(xp.float32)
-        routed = self.experts(x, chosen, xp.exp(best - best.max(axis=-1, keepdims=True)))
-        return routed + self.kernels.sigmoid(shared_gate) * self.shared_expert(x)
+        shares = kernels.softmax(kernels.xp.take_along_axis(scores, chosen, axis=-1))
+        return self.experts(x, chosen, shares) + kernels.sigmoid(shared_gate) * self.shared_expert(
+            x
+        )

@@ -152,5 +152,7 @@ class Batch:
         """Call `mix(state, *rows)` on each sequence's own state and rows; pack the results."""
         if len(self.spans) == 1:
             return mix(self.spans[0][0], *packed)
-        results = [mix(state, *(array[rows] for array in packed)) for state, rows in self.spans]
+        cuts = [rows.start for _, rows in self.spans[1:]]
+        parts = [self.kernels.split(array, cuts, axis=0) for array in packed]
+        results = [mix(state, *rows) for (state, _), *rows in zip(self.spans, *parts, strict=True)]
         return self.kernels.xp.concatenate(results)

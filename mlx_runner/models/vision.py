@@ -107,7 +107,7 @@ class VisionBlock(Layer):
 
     def project(self, x: Array, rotation: Any) -> tuple[Array, Array, Array]:
         parts = self.qkv_proj.split(self.norm1(x))
-        queries, keys, values = (y.reshape(len(x), -1, self.size) for y in parts)
+        queries, keys, values = (self.kernels.heads(y, self.size) for y in parts)
         if self.q_norm is not None and self.k_norm is not None:
             queries, keys = self.q_norm(queries), self.k_norm(keys)
         return self.kernels.rope(queries, rotation), self.kernels.rope(keys, rotation), values

@@ -63,7 +63,7 @@ def test_products_and_experts(kind, device):
         x = whole_steps(tokens, 768)
         wanted, chosen = x.astype(np.float64) @ weights.T, np.tile([1, 0], (tokens, 1))
         on_device = kernels.array(x)
-        routed = stack(on_device[:, None], kernels.xp.array(chosen))
+        routed = stack(kernels.heads(on_device, 768), kernels.xp.array(chosen))
         for found in (matrix(on_device), routed[:, ::-1].reshape(tokens, -1)):
             assert found.dtype == kernels.dtype
             assert np.std(np.array(found) - wanted) < tolerance * np.std(wanted)

@@ -24,6 +24,10 @@ def close(found, wanted, tolerance=2e-5):
     np.testing.assert_allclose(np.array(found), wanted, atol=tolerance * np.abs(wanted).max())
 
 
+def in_heads(kernels, x):
+    return kernels.heads(kernels.array(x), x.shape[-1])
+
+
 def quantized_by_mlx(values, bits, group_size):
     parts = mx.quantize(mx.array(values), group_size, bits)
     tensor = Tensor(Encoding("float32", bits, group_size), tuple(map(np.array, parts)))
@@ -96,8 +100,8 @@ def test_only_chosen_experts_are_computed(kernels, normal, tokens):
     stack[[0, 4]] = np.nan
     chosen = np.random.default_rng(0).choice([1, 2, 3, 5], (tokens, 3))
     experts = kernels.experts([Tensor.of(matrix) for matrix in stack])
-    found = experts(kernels.array(x), kernels.xp.array(chosen.astype(np.uint32)))
-    close(found, np.einsum("ti,tkoi->tko", x[:, 0], stack[chosen]))
+    found = experts(in_heads(kernels, x), kernels.xp.array(chosen.astype(np.uint32)))
+    close(found.reshape(tokens, 3, -1), np.einsum("ti,tkoi->tko", x[:, 0], stack[chosen]))
 
 
 @pytest.mark.parametrize(
@@ -109,14 +113,15 @@ def test_attention(kernels, normal, heads, kv_heads, size, value_size, tokens, l
     rows = [normal(length, kv_heads, size) for _ in range(2)]
     histories = [kernels.history(kv_heads, 256, size, None, 0) for _ in rows]
     for history, written in zip(histories, rows, strict=True):
-        kernels.write(history, 0, kernels.array(written))
-    found = kernels.attention(kernels.array(queries), *histories, length, value_size, 0.3)
+        kernels.write(history, 0, in_heads(kernels, written))
+    found = kernels.attention(in_heads(kernels, queries), *histories, length, value_size, 0.3)
 
     keys, values = (np.repeat(r, heads // kv_heads, axis=1).astype(np.float64) for r in rows)
     weights = np.exp(0.3 * np.einsum("thd,lhd->htl", queries, keys))
     weights *= np.tri(tokens, length, length - tokens)
     weights /= weights.sum(-1, keepdims=True)
-    close(found, np.einsum("htl,lhd->thd", weights, values[..., :value_size]).reshape(tokens, -1))
+    wanted = np.einsum("htl,lhd->thd", weights, values[..., :value_size])
+    close(found.reshape(tokens, heads, -1), wanted)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -133,13 +138,23 @@ def test_delta_rule_over_two_chunks(kernels, normal, per_channel):
         memory = memory + surprise[:, :, None] * key[:, None]
         wanted.append(np.einsum("hvk,hk->hv", memory, query))
 
-    carry = kernels.xp.zeros(memory.shape, kernels.xp.float32)
+    carry = kernels.xp.zeros((1, *memory.shape), kernels.xp.float32)
     for part in (slice(0, 4), slice(4, tokens)):
-        inputs = [kernels.array(x[part]) for x in (queries, keys, values, decay, beta)]
+        inputs = [kernels.array(x[None, part]) for x in (queries, keys, values, decay, beta)]
         old, before = carry, np.array(carry)
         found, carry = kernels.delta_rule(*inputs, carry)
-        close(found, np.array(wanted[part]))
+        close(found[:, 0], np.array(wanted[part]))
         assert np.array_equal(np.array(old), before), "a snapshot would have been overwritten"
+
+
+def test_convolution_by_chunks_and_by_single_tokens(kernels, normal):
+    x, weight = normal(9, 70), normal(70, 4)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, ((3, 0), (0, 0))), 4, axis=0)
+    mixed = (windows.astype(np.float64) * weight).sum(axis=-1)
+    convolve, tail = kernels.convolution(weight), [kernels.array(np.zeros((1, 70)))] * 3
+    for part in (slice(0, 2), slice(2, 3), slice(3, 4), slice(4, 9)):
+        found, tail = convolve(kernels.array(x[part]), tail)
+        close(found, (mixed / (1 + np.exp(-mixed)))[part])
 
 
 def test_gates_hold_over_the_whole_range(kernels):

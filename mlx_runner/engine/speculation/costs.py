@@ -45,7 +45,10 @@ class StepCosts:
         self._step += 1
         if drafted and not self._plain.samples:
             return
-        measured = self._drafted.setdefault(drafted, Measured()) if drafted else self._plain
+        if drafted and drafted not in self._drafted:  # The first of a size is traced or compiled.
+            self._drafted[drafted] = Measured()
+            return
+        measured = self._drafted[drafted] if drafted else self._plain
         measured.samples.append(seconds / min(self._plain.samples) if drafted else seconds)
         measured.step = self._step
 
@@ -74,7 +77,8 @@ class StepCosts:
         return {0: 1.0} | {
             count: max(1, min(measured.samples))
             for count, measured in sorted(self._drafted.items())
-            if self._step - measured.step < LIFETIMES[len(measured.samples) - 1]
+            if measured.samples
+            and self._step - measured.step < LIFETIMES[len(measured.samples) - 1]
         }
 
     def _checking(self, known: dict[int, float], most: int) -> list[float]:

@@ -68,7 +68,7 @@ class DraftHead(Drafter):
     def _advance(self, state: State, tokens: Array, checked_by: State | None) -> Array:
         if checked_by:  # For a guess the model has none yet, and the head's own stands in.
             self._hidden = self._model.hidden_states(checked_by, state.length, len(tokens))
-        embeddings = self._model.embed_tokens.rows(tokens)
+        embeddings = self._model.embed(tokens)
         batch = self._model.batch_of([(state, len(tokens))])
         self._hidden = self._head(embeddings, self._hidden, batch)[-1:]
         state.length += len(tokens)

@@ -6,6 +6,8 @@ this set is the fallback for.
 
 import mmap
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from mlx_runner.kernels.cpu import attention, compiler, recurrence, rowwise, vis
 from mlx_runner.kernels.cpu.functions import TILE_TOKENS
 from mlx_runner.kernels.cpu.matrices import Matrix, Stack
 from mlx_runner.kernels.cpu.products import MOST_TILED_TOKENS
-from mlx_runner.kernels.interface import Array, Kernels
+from mlx_runner.kernels.interface import Array, Convolution, Kernels
 
 TILE_ATTENTION_FROM = 10  # Above any draft, so that to check one rounds as plain decoding does.
 
@@ -42,6 +44,16 @@ class CpuKernels(Kernels):
     def experts(self, matrices: Sequence[Tensor]) -> Stack:
         return Stack(matrices)
 
+    def convolution(self, weight: NDArray[np.float32]) -> Convolution:
+        return partial(_convolve, self.array(weight.T))
+
+    def heads(self, x: Array, size: int) -> Array:
+        return x.reshape(len(x), -1, size)
+
+    def split(self, x: Array, cuts: Sequence[int], axis: int) -> Sequence[Array]:
+        before = (slice(None),) * (axis % x.ndim)  # `np.split` takes five times as long.
+        return [x[(*before, slice(*ends))] for ends in pairwise((0, *cuts, None))]
+
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
         out, tokens = np.empty(x.shape, np.float32), len(x)
         rowwise.rms_norm(
@@ -53,6 +65,10 @@ class CpuKernels(Kernels):
         out = np.empty(x.shape, np.float32)
         rowwise.sigmoid(len(x), packed(x), out, width=x.size // len(x))
         return out
+
+    def softmax(self, x: Array) -> Array:
+        weights = np.exp(x - x.max(axis=-1, keepdims=True))
+        return weights / weights.sum(axis=-1, keepdims=True)
 
     def swiglu(self, gate: Array, up: Array) -> Array:
         out = np.empty(up.shape, np.float32)
@@ -72,7 +88,7 @@ class CpuKernels(Kernels):
         self, queries: Array, keys: Array, values: Array, length: int, value_size: int, scale: float
     ) -> Array:
         (tokens, heads, size), (kv_heads, capacity, value_stride) = queries.shape, values.shape
-        out = np.empty((tokens, heads * value_size), np.float32)
+        out = np.empty((tokens, heads, value_size), np.float32)
         arguments = [packed(queries), keys, values, out, length - tokens, capacity]
         if tokens < TILE_ATTENTION_FROM:
             attend = attention.attend_few
@@ -95,11 +111,6 @@ class CpuKernels(Kernels):
     def keeps_scores(self, head_size: int) -> bool:
         return False
 
-    def convolve(self, x: Array, tail: Array, weight: Array) -> tuple[Array, Array]:
-        window, out = np.concatenate([tail, x]), np.empty(x.shape, np.float32)
-        recurrence.convolve(len(x), window, weight, out, channels=x.shape[1], taps=len(weight))
-        return out, window[len(x) :].copy()
-
     def decay(self, x: Array, bias: Array, rate: Array) -> Array:
         out = np.empty(x.shape, np.float32)
         rowwise.decay(len(x), packed(x), bias, rate, out, width=bias.size)
@@ -108,8 +119,11 @@ class CpuKernels(Kernels):
     def delta_rule(
         self, queries: Array, keys: Array, values: Array, decay: Array, beta: Array, memory: Array
     ) -> tuple[Array, Array]:
-        (tokens, heads, value_size), (_, key_heads, key_size) = values.shape, keys.shape
-        out, new_memory = np.empty(values.shape, np.float32), np.empty_like(memory)
+        (_, tokens, heads, value_size), (key_heads, key_size) = values.shape, keys.shape[2:]
+        out, new_memory = (
+            np.empty((tokens, 1, heads, value_size), np.float32),
+            np.empty_like(memory),
+        )
         recurrence.delta_rule(
             heads,
             *map(packed, (queries, keys, values, decay, beta)),
@@ -118,7 +132,7 @@ class CpuKernels(Kernels):
             key_heads=key_heads,
             key_size=key_size,
             value_size=value_size,
-            decay_per_channel=decay.ndim == 3,
+            decay_per_channel=decay.ndim == 4,
         )
         return out, new_memory
 
@@ -162,3 +176,9 @@ class CpuKernels(Kernels):
 
     def write(self, history: Array, position: int, rows: Array) -> None:
         history[:, position : position + len(rows)] = rows.swapaxes(0, 1)
+
+
+def _convolve(weight: Array, x: Array, tail: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
+    window, out = np.concatenate([*tail, x]), np.empty(x.shape, np.float32)
+    recurrence.convolve(len(x), window, weight, out, channels=x.shape[1], taps=len(weight))
+    return out, list(window[len(x) :, None].copy())
