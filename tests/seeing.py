@@ -8,13 +8,13 @@ import numpy as np
 
 from mlx_runner.checkpoints.locate import locate
 from mlx_runner.engine.engine import Engine
-from mlx_runner.engine.loading import load_model
 from mlx_runner.engine.tower import LazyTower
 from mlx_runner.options import Options
-from mlx_runner.protocol import Decoded, Generate, Language, Load, Prefilled
+from mlx_runner.protocol import Decoded, Generate, Language, Prefilled
 from mlx_runner.text.prompter import Prompter
 from mlx_runner.watchdog.pace import Pace
 from mlx_runner.watchdog.transcript import Transcript
+from tests.harness import Simulated, loaded_with_drafter
 from tests.support import REFERENCE, TINY
 
 NAMES = ["glm-ocr", "qwen-vision"]
@@ -62,13 +62,16 @@ def assert_as_in_transformers(reply, name, case, tolerance=TOLERANCE):
 class Bare:
     """An engine in this process, to be stepped and looked into. `plan` changes its memory plan."""
 
-    def __init__(self, source, device, **plan):
+    def __init__(self, source, device, speculate=False, **plan):
         checkpoint = locate(source)
-        model, memory, _ = load_model(Load(checkpoint, device, 8192, None))
+        model, memory, drafter = loaded_with_drafter(source, device, speculate)
+        self.speculator = Simulated(drafter, cost=0.02) if speculate else None
         memory, self.prompter = replace(memory, **plan), Prompter(checkpoint)
         self.tower = LazyTower(checkpoint, model.layout, memory, device)
         language = Language(self.prompter.tokenizer.vocabulary, frozenset(), [])
-        self.engine = Engine(model, memory, language, Pace(1), self._receive, tower=self.tower)
+        self.engine = Engine(
+            model, memory, language, Pace(1), self._receive, self.tower, self.speculator
+        )
         self.events, self._transcripts, self._ids = [], {}, itertools.count()
 
     def add(self, messages, think=None, **options):

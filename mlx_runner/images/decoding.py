@@ -83,7 +83,7 @@ def as_seen(image: Image.Image, name: str) -> Image.Image:
     with _damage_explained(name):
         image.load()
         image = _upright(image)
-        if image.mode.startswith("I"):
+        if image.mode.startswith("I;16"):
             image = _in_eight_bits(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
@@ -105,7 +105,7 @@ def _upright(image: Image.Image) -> Image.Image:
 def _in_eight_bits(grey: Image.Image) -> Image.Image:
     """Pillow itself would clip 16 bits, and turn all but the darkest greys white."""
     levels = np.asarray(grey)
-    narrow = (levels.clip(0, 0xFFFF) >> 8).astype(np.uint8)
+    narrow = (levels >> 8).astype(np.uint8)
     if "transparency" in grey.info:
         narrow[levels == grey.info["transparency"]] = 0xFF
     return Image.fromarray(narrow)

@@ -32,8 +32,9 @@ def advised_size(error):
 
 
 @pytest.mark.slow
-def test_open_streams_run_as_a_batch(folder, name, device):
-    with mlx_runner.load(folder, device=device) as model:
+@pytest.mark.parametrize(("name", "speculate"), [("glm-ocr", False), ("qwen-vision", True)])
+def test_open_streams_run_as_a_batch(folders, name, speculate, device):
+    with mlx_runner.load(folders[name], device=device, speculate=speculate) as model:
         assert "vision" in model.capabilities
         streams = {case: model.chat(chat(case), **GREEDY) for case in ("two", "text", "turns")}
         for case, stream in streams.items():

@@ -1,11 +1,16 @@
 """Chunks, batches, the prefix cache and memory never change what a model makes of an image."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.checkpoints.safetensors import read_tensors
+from mlx_runner.checkpoints.tensor import Tensor
+from mlx_runner.checkpoints.writing import write_safetensors
 from mlx_runner.engine import viewer
 from mlx_runner.protocol import Decoded, Looked, Refused
 from tests.seeing import (
@@ -54,6 +59,37 @@ def test_requests_come_go_and_are_paused(folder, name, device, seed, in_small_st
     assert largest_batch > 2
     for case, transcript in transcripts.items():
         assert_as_in_transformers(transcript.reply(), name, case)
+
+
+def with_a_head(folder, scratch):
+    """A Qwen3.5 whose prediction head is a copy of its last layer."""
+    copy, tensors = shutil.copytree(folder, scratch / "headed"), read_tensors(locate(folder))
+    last = {name.partition("layers.3.")[2]: t for name, t in tensors.items() if "layers.3." in name}
+    head = {f"layers.0.{name}": tensor for name, tensor in last.items()}
+    head["fc.weight"] = Tensor.of(np.hstack([np.eye(64)] * 2))
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        head[f"{norm}.weight"] = Tensor.of(np.zeros(64))
+    tensors |= {f"mtp.{name}": tensor for name, tensor in head.items()}
+    write_safetensors(copy / "model.safetensors", list(tensors.items()))
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts"), [("glm-ocr", "model"), ("qwen-vision", "model"), ("qwen-vision", "head")]
+)
+def test_speculation_changes_no_token(folders, name, drafts, device, tmp_path):
+    """The second image arrives while the first request has drafts."""
+    source = with_a_head(folders[name], tmp_path) if drafts == "head" else folders[name]
+    options, replies = {"max_tokens": 16, "temperature": 2, "seed": 1}, []
+    for speculate in (False, drafts == "head" or source):
+        bare = Bare(source, device, speculate)
+        first = bare.add(chat("odd"), **options)
+        while len(first.tokens) < 6:
+            bare.engine.step()
+        replies.append([bare.reply(chat("two"), **options), first.reply()])
+    assert bare.speculator.counts["drafted"] > bare.speculator.counts["accepted"] > 0
+    for plain, speculative in zip(*replies, strict=True):
+        assert_same(speculative, plain)
 
 
 def test_others_go_on_decoding_while_the_tower_works(folders, in_small_steps):

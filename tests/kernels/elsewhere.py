@@ -29,6 +29,11 @@ def use_every_kernel(check):
     for kind in BLOCK_TYPES:
         (tensor, weights), x = random_matrix(kind, 9, 512), whole_steps(2, 512)
         check(kernels_for("cpu", "float32").linear([tensor])(x), x @ weights.T)
+    kernels, x = kernels_for("cpu", "float32"), whole_steps(2, 512)
+    standard = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    check(kernels.layer_norm(x, x[0], x[1], 0.0), standard * x[0] + x[1])
+    for approximate in (False, True):
+        check(kernels.gelu(x, approximate) - kernels.gelu(-x, approximate), x)
     for name in ("llama-mixed", "qwen-moe", "kimi-4bit"):
         model, *_ = load_model(Load(locate(TINY / name), "cpu", 2048, None))
         expected, state = np.load(TINY / name / "expected.npz"), State(model.layout)

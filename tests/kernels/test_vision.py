@@ -36,13 +36,16 @@ def test_both_forms_of_gelu(kernels):
 
 @pytest.mark.parametrize("size", [64, 72])  # The published towers' heads.
 def test_attention_with_no_mask(kernels, size):
+    def heads(values):
+        return kernels.heads(kernels.array(values.reshape(len(values), -1)), size)
+
     keys, values = normal(301, 2, size, seed=1), normal(301, 2, size, seed=2)
     histories = [kernels.history(2, 301, size, None, 0) for _ in "kv"]
     for history, rows in zip(histories, (keys, values), strict=True):
-        kernels.write(history, 0, kernels.array(rows))
+        kernels.write(history, 0, heads(rows))
     for tokens in (4, 100):
         queries = 4 * normal(tokens, 2, size)
         weights = np.exp(np.einsum("thd,khd->thk", queries, keys, dtype=np.float64) * size**-0.5)
         wanted = np.einsum("thk,khd->thd", weights / weights.sum(2, keepdims=True), values)
-        found = kernels.full_attention(kernels.array(queries), *histories, size**-0.5)
+        found = kernels.full_attention(heads(queries), *histories, size**-0.5)
         np.testing.assert_allclose(np.array(found), wanted.reshape(tokens, -1), atol=5e-5)

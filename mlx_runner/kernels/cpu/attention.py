@@ -144,7 +144,8 @@ def attend_tiled(
     scale: float,
 ) -> None:
     """One head and a tile of tokens per task, with the tokens across the lanes."""
-    head, first = task % heads, task // heads * TILE_TOKENS
+    tiles = (tokens + TILE_TOKENS - 1) // TILE_TOKENS
+    head, first = task // tiles, task % tiles * TILE_TOKENS  # A head's history stays in the cache.
     length = minimum(start + minimum(first + TILE_TOKENS, tokens), capacity)
     kv_head = head // (heads // kv_heads)
     keys += kv_head * capacity * size
