@@ -124,6 +124,21 @@ def test_attention(kernels, normal, heads, kv_heads, size, value_size, tokens, l
     close(found.reshape(tokens, heads, -1), wanted)
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(6, 2, 10), (2, 2, 64)])
+def test_attention_on_the_cpu_gives_the_same_bits_in_steps_of_any_size(
+    normal, heads, kv_heads, size
+):
+    kernels, queries = kernels_for("cpu", "float32"), 3 * normal(130, heads, size)
+    keys, values = normal(2, kv_heads, 130, size)
+
+    def in_steps_of(step):
+        steps = [(queries[first : first + step], first + step) for first in range(0, 130, step)]
+        return np.concatenate([kernels.attention(q, keys, values, n, size, 0.3) for q, n in steps])
+
+    for step in (1, 10, 26):
+        np.testing.assert_array_equal(in_steps_of(step), in_steps_of(130))
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_delta_rule_over_two_chunks(kernels, normal, per_channel):
     tokens, heads, key_size, value_size = 9, 4, 24, 72

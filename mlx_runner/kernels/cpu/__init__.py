@@ -21,8 +21,6 @@ from mlx_runner.kernels.cpu.matrices import Matrix, Stack
 from mlx_runner.kernels.cpu.products import MOST_TILED_TOKENS
 from mlx_runner.kernels.interface import Array, Convolution, Kernels
 
-TILE_ATTENTION_FROM = 10  # Above any draft, so that to check one rounds as plain decoding does.
-
 
 class CpuKernels(Kernels):
     xp = np
@@ -89,16 +87,12 @@ class CpuKernels(Kernels):
     ) -> Array:
         (tokens, heads, size), (kv_heads, capacity, value_stride) = queries.shape, values.shape
         out = np.empty((tokens, heads, value_size), np.float32)
-        arguments = [packed(queries), keys, values, out, length - tokens, capacity]
-        if tokens < TILE_ATTENTION_FROM:
-            attend = attention.attend_few
-            tasks = tokens * heads // attention.sharing_heads(heads, kv_heads)
+        if tokens <= attention.MOST_FEW:
+            attend, tasks = attention.attend_few, heads // attention.sharing_heads(heads, kv_heads)
         else:
             attend, tasks = attention.attend_tiled, -(-tokens // TILE_TOKENS) * heads
-            arguments.append(tokens)
         attend(
-            tasks,
-            *arguments,
+            *(tasks, packed(queries), keys, values, out, length - tokens, capacity, tokens),
             heads=heads,
             kv_heads=kv_heads,
             size=size,

@@ -2,20 +2,26 @@
 
 Both kernels walk the history in blocks and keep a running softmax: the largest score so far, the
 sum of weights relative to it, and the weighted values. A new maximum scales the other two down.
+
+They add in the same order and give the same bits. Otherwise a reply could depend on how its tokens
+were grouped into steps, since rounding a product's inputs magnifies the least difference.
 """
 
 import math
+from functools import reduce
 
 from mlx_runner.kernels.cpu.functions import (
     TILE_ROWS,
     TILE_TOKENS,
+    TILE_VECTORS,
     add_outer_products,
     clear,
     exp,
+    first_lane,
     largest,
     maximum,
     minimum,
-    total,
+    transpose_four,
     zeros,
 )
 from mlx_runner.kernels.cpu.kernel import kernel
@@ -37,6 +43,7 @@ from mlx_runner.kernels.cpu.products import empty_tile, fill_tile
 KEY_BLOCK = 48
 HIDDEN = -1e30  # The score of a key that a query may not see.
 MOST_SHARING_HEADS = 4
+MOST_FEW = 12  # Tokens. With more, a tile is faster.
 
 
 def sharing_heads(heads: int, kv_heads: int) -> int:
@@ -53,6 +60,7 @@ def attend_few(
     out: Floats,
     start: Value,
     capacity: Value,
+    tokens: Value,
     *,
     heads: int,
     kv_heads: int,
@@ -61,68 +69,100 @@ def attend_few(
     value_size: int,
     scale: float,
 ) -> None:
-    """One token and a few heads per task, with a head's dimensions across the lanes."""
+    """A few heads of all the tokens per task. Keys lie across the lanes, and then a value does."""
     sharing = sharing_heads(heads, kv_heads)
-    first = task * sharing  # Among all the heads of all the tokens.
-    length = start + first // heads + 1
-    kv_head = first % heads // (heads // kv_heads)
+    first_head, length = task * sharing, start + tokens
+    kv_head = first_head // (heads // kv_heads)
     keys += kv_head * capacity * size
     values += kv_head * capacity * value_stride
-    own_queries = [queries + (first + head) * size for head in range(sharing)]
+    turned = Floats.on_stack(size * KEY_BLOCK)
     scores = [Floats.on_stack(KEY_BLOCK) for _ in range(sharing)]
-    results = [Floats.on_stack(value_size + LANES) for _ in range(sharing)]
-    peaks = [Variable(filled(HIDDEN)) for _ in range(sharing)]
-    (weight_sums,) = zeros(1, sharing)
-    for result in results:
-        clear(result, value_size)
+    peaks, weight_sums = (Floats.on_stack(MOST_FEW * sharing) for _ in range(2))
+    parts = range(0, KEY_BLOCK, LANES)
 
-    for top in loop(length, step=KEY_BLOCK):
-        count = minimum(length - top, KEY_BLOCK)
-        for head_scores in scores:
-            for offset in range(0, KEY_BLOCK, LANES):
-                head_scores.store(offset, filled(HIDDEN))
-        for key in loop(count):
-            (dots,) = zeros(1, sharing)
-            for column, lanes in vectors(size):
-                (keys + ((top + key + KEY_BLOCK) * size + column)).prefetch()
-                (values + ((top + key) * value_stride + column)).prefetch()
-                vector = keys.load((top + key) * size + column, lanes)
-                for query, dot in zip(own_queries, dots, strict=True):
-                    dot.value += vector * query.load(column, lanes)
-            for head_scores, dot in zip(scores, dots, strict=True):
-                head_scores[key] = total(dot.value) * scale
+    def rows_of(array: Floats, token: Value, width: int) -> list[Floats]:
+        return [array + (token * heads + first_head + head) * width for head in range(sharing)]
 
-        shrinks = []
-        for head_scores, peak, weight_sum in zip(scores, peaks, weight_sums, strict=True):
-            block = [head_scores.load(offset) for offset in range(0, KEY_BLOCK, LANES)]
-            new_peak = peak.value
-            for vector in block:
-                new_peak = maximum(new_peak, vector)
-            new_peak = filled(largest(new_peak))
-            shrinks.append(exp(peak.value - new_peak))
-            peak.value = new_peak
-            weight_sum.value *= shrinks[-1]
-            for index, vector in enumerate(block):
-                weights = exp(vector - new_peak)
-                head_scores.store(index * LANES, weights)
-                weight_sum.value += weights
+    def score(token: Value, top: Value) -> None:
+        together = len(parts) if sharing * len(parts) <= TILE_ROWS * TILE_VECTORS else 1
+        for part in loop(KEY_BLOCK, step=together * LANES):
+            dots = zeros(sharing, together)
+            for column in loop(size, step=size % 2 or 2):
+                for at in (column + i for i in range(size % 2 or 2)):
+                    lanes_of_keys = [
+                        turned.load(at * KEY_BLOCK + part + i * LANES) for i in range(together)
+                    ]
+                    for query, head_dots in zip(rows_of(queries, token, size), dots, strict=True):
+                        for vector, dot in zip(lanes_of_keys, head_dots, strict=True):
+                            dot.value += vector * query[at]
+            for i in range(together):
+                places = constants(range(LANES)) + (top + part + i * LANES).convert("trunc", WORD)
+                is_future = places > (start + token).convert("trunc", WORD)
+                for head_scores, head_dots in zip(scores, dots, strict=True):
+                    scaled = where(is_future, HIDDEN, head_dots[i].value * scale)
+                    head_scores.store(part + i * LANES, scaled)
 
+    def weigh(head_scores: Floats, slot: Value) -> Value:
+        """Turn scores into weights. Returns the factor for all that came before."""
+        block = [head_scores.load(part) for part in parts]
+        peak = maximum(peaks[slot], largest(reduce(maximum, block)))
+        shrink = exp(filled(peaks[slot] - peak))
+        for part, vector in zip(parts, block, strict=True):
+            head_scores.store(part, exp(vector - peak))
+        peaks[slot] = peak
+        return shrink
+
+    def add_values(token: Value, top: Value, count: Value, shrinks: list[Value]) -> None:
+        results = rows_of(out, token, value_size)
         for column, lanes in vectors(value_size):
             sums = [
-                Variable(result.load(column) * shrink)
-                for result, shrink in zip(results, shrinks, strict=True)
+                Variable(r.load(column, lanes) * f) for r, f in zip(results, shrinks, strict=True)
             ]
             for key in loop(count):
                 vector = values.load((top + key) * value_stride + column, lanes)
                 for head_scores, running in zip(scores, sums, strict=True):
                     running.value += head_scores[key] * vector
             for result, running in zip(results, sums, strict=True):
-                result.store(column, running.value)
+                result.store(column, running.value, lanes)
 
-    for head, (result, weight_sum) in enumerate(zip(results, weight_sums, strict=True)):
-        share = 1.0 / total(weight_sum.value)
-        for column, lanes in vectors(value_size):
-            out.store((first + head) * value_size + column, result.load(column) * share, lanes)
+    def add_weights(token: Value, count: Value, shrinks: list[Value]) -> None:
+        slots = [token * sharing + head for head in range(sharing)]
+        sums = [
+            Variable(weight_sums[s] * first_lane(f)) for s, f in zip(slots, shrinks, strict=True)
+        ]
+        for key in loop(count):
+            for head_scores, running in zip(scores, sums, strict=True):
+                running.value += head_scores[key]
+        for slot, running in zip(slots, sums, strict=True):
+            weight_sums[slot] = running.value
+
+    for token in loop(tokens):
+        for head, result in enumerate(rows_of(out, token, value_size)):
+            peaks[token * sharing + head] = first_lane(filled(HIDDEN))
+            weight_sums[token * sharing + head] = first_lane(filled(0.0))
+            for column, lanes in vectors(value_size):
+                result.store(column, filled(0.0), lanes)
+
+    for top in loop(length, step=KEY_BLOCK):
+        for part in loop(KEY_BLOCK, step=LANES):
+            rows = [keys + minimum(top + part + lane, length - 1) * size for lane in range(LANES)]
+            for column, columns in vectors(size, 4):
+                (keys + ((top + part + KEY_BLOCK) * size + column * LANES)).prefetch(256)
+                (values + ((top + part) * value_stride + column * LANES)).prefetch(256)
+                for i, vector in enumerate(transpose_four(rows, column, columns)):
+                    turned.store((column + i) * KEY_BLOCK + part, vector)
+        for token in loop(tokens):
+            count = minimum(start + token + 1 - top, KEY_BLOCK)
+            score(token, top)
+            shrinks = [weigh(own, token * sharing + head) for head, own in enumerate(scores)]
+            add_weights(token, count, shrinks)
+            add_values(token, top, count, shrinks)
+
+    for token in loop(tokens):
+        for head, result in enumerate(rows_of(out, token, value_size)):
+            share = 1.0 / weight_sums[token * sharing + head]
+            for column, lanes in vectors(value_size):
+                result.store(column, result.load(column, lanes) * share, lanes)
 
 
 @kernel

@@ -69,6 +69,10 @@ def softplus(x: Value) -> Value:
     return maximum(x, 0.0) + 2.0 * atanh
 
 
+def first_lane(vector: Value) -> Value:
+    return Value(emit().extract_element(vector.ir, ir.Constant(WORD, 0)))
+
+
 def total(vector: Value) -> Value:
     return _reduce(vector, lambda a, b: a + b)
 
@@ -90,6 +94,24 @@ def transpose(rows: Sequence[Value]) -> list[Value]:
     for _ in range(4):
         pile = [pile[i].pick(lanes, pile[i + half]) for i in range(half) for lanes in (low, high)]
     return pile
+
+
+def transpose_four(rows: Sequence[Floats], column: Value, count: int) -> list[Value]:
+    """Up to four columns of 16 rows, as vectors. No number leaves its quarter of a vector."""
+
+    def joined(pieces: list[Value]) -> Value:
+        while len(pieces) > 1:
+            lanes = range(2 * pieces[0].ir.type.count)
+            pieces = [a.pick(lanes, b) for a, b in zip(pieces[::2], pieces[1::2], strict=True)]
+        return pieces[0]
+
+    low = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)]
+    high = [lane + 2 for lane in low]
+    fours = [row.load(column, count).pick(range(4)) for row in rows]
+    pile = [joined(fours[i::4]) for i in range(4)]
+    for _ in range(2):
+        pile = [pile[i].pick(lanes, pile[i + 2]) for i in range(2) for lanes in (low, high)]
+    return pile[:count]
 
 
 def add_outer_products(
@@ -130,4 +152,4 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _reduce(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
     for half in (8, 4, 2, 1):
         vector = combine(vector.pick(range(half)), vector.pick(range(half, 2 * half)))
-    return Value(emit().extract_element(vector.ir, ir.Constant(WORD, 0)))
+    return first_lane(vector)

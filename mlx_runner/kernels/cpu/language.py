@@ -223,11 +223,11 @@ def loop(stop: Value | int, *, start: Value | int = 0, step: int = 1) -> Iterato
         index.value += step
 
 
-def vectors(width: int) -> Iterator[tuple[Value, int]]:
+def vectors(width: int, lanes: int = LANES) -> Iterator[tuple[Value, int]]:
     """(offset, lanes) of the vectors that cover a row: a loop of full ones, then the rest."""
-    whole = width - width % LANES
-    for offset in loop(whole, step=LANES):
-        yield offset, LANES
+    whole = width - width % lanes
+    for offset in loop(whole, step=lanes):
+        yield offset, lanes
     if whole < width:
         yield integer(whole), width - whole
 
