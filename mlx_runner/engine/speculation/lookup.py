@@ -1,6 +1,9 @@
-"""Drafts that cost nothing: find where the last few tokens came before, and copy what followed."""
+"""Drafts that cost nothing: find where the last few tokens came before, and copy what followed.
 
-from array import array
+Every earlier place has a count of how many tokens it has matched. A token that differs halves the
+count and does not end it, so a text that is copied with small changes keeps its place.
+"""
+
 from itertools import cycle, islice
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from mlx_runner.engine.speculation.chance import Chance
 
 LONGEST_DRAFT = 8
-LONGEST_MATCH = 16
+LONG_MATCH = 16  # A longer one is no more certain, and survives differences no better.
 
 
 class Lookup:
@@ -16,11 +19,13 @@ class Lookup:
 
     def __init__(self) -> None:
         self.guess: list[int] = []
-        self._tokens = array("i")
-        self._matched = 0
+        self._tokens = np.zeros(0, np.int32)
+        self._counts = np.zeros(0, np.int32)  # Of the match that would go on with each token.
+        self._matched, self._has_differed = 0, False
         # A longer match is likelier to go on. There is one chance for each power of two.
-        lengths = [1 << power for power in range(LONGEST_MATCH.bit_length())]
+        lengths = [1 << power for power in range(LONG_MATCH.bit_length())]
         self._chances = [Chance(prior=length / (length + 4)) for length in lengths]
+        self._chance_after_difference = Chance(prior=0.3)
 
     @property
     def chances(self) -> list[float]:
@@ -35,21 +40,20 @@ class Lookup:
             self._chance(ahead).record(guessed == token)
             if guessed != token:
                 break
-        self._tokens.extend(new)
-        self._matched, end = self._longest_match()
-        following = self._tokens[end + 1 : end + 1 + LONGEST_DRAFT]
-        # If the match is that close, the text has a short period.
-        self.guess = list(islice(cycle(following), LONGEST_DRAFT))
+        self._tokens = np.append(self._tokens, np.array(new, np.int32))
+        if len(new) > 2 * LONG_MATCH:  # Of a prompt, only the end is matched.
+            self._counts = np.zeros(len(tokens) - 2 * LONG_MATCH, np.int32)
+        for index in range(len(self._counts), len(tokens)):
+            counts, is_equal = self._counts, self._tokens[:index] == tokens[index]
+            counts = np.where(is_equal, counts + 1, np.minimum(counts, LONG_MATCH) >> 1)
+            self._counts = np.append(np.int32(0), counts)
 
-    def _longest_match(self) -> tuple[int, int]:
-        """The length of the longest earlier copy of the text's end, and the copy's last index."""
-        tokens = np.frombuffer(self._tokens, np.intc)
-        length, ends = 0, np.array([len(tokens) - 1])
-        longer = np.flatnonzero(tokens[:-1] == tokens[-1])
-        while len(longer) and length < LONGEST_MATCH:
-            length, ends = length + 1, longer
-            longer = ends[(ends >= length) & (tokens[ends - length] == tokens[-1 - length])]
-        return length, int(ends[-1])
+        best = len(tokens) - 1 - int(self._counts[::-1].argmax())  # The latest of the best.
+        self._matched, self._has_differed = int(self._counts[best]), tokens[best - 1] != tokens[-1]
+        following = tokens[best : best + LONGEST_DRAFT] if self._matched else []
+        self.guess = list(islice(cycle(following), LONGEST_DRAFT))  # If short, it is a period.
 
     def _chance(self, ahead: int) -> Chance:
-        return self._chances[min(self._matched + ahead, LONGEST_MATCH).bit_length() - 1]
+        if self._has_differed and not ahead:
+            return self._chance_after_difference
+        return self._chances[min(self._matched + ahead, LONG_MATCH).bit_length() - 1]

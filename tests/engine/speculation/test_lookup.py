@@ -1,34 +1,44 @@
-"""Drafts from the text itself, against a plain search."""
+"""Drafts from the text itself."""
 
 import random
 
-from mlx_runner.engine.speculation.lookup import LONGEST_DRAFT, LONGEST_MATCH, Lookup
+from mlx_runner.engine.speculation.lookup import Lookup
 
 
-def searched(tokens):
-    for length in range(min(LONGEST_MATCH, len(tokens) - 1), 0, -1):
-        for end in range(len(tokens) - 1, length - 1, -1):
-            if tokens[end - length : end] == tokens[-length:]:
-                return (tokens[end:] * LONGEST_DRAFT)[:LONGEST_DRAFT]
-    return []
+def after(tokens, step=1):
+    lookup = Lookup()
+    for length in [*range(1, len(tokens), step), len(tokens)]:
+        lookup.update(tokens[:length])
+    return lookup
 
 
-def test_the_guess_follows_the_latest_of_the_longest_matches():
-    chance = random.Random(0)
-    for kinds in (1, 2, 3, 30):
-        lookup, tokens = Lookup(), []
-        while len(tokens) < 150:
-            tokens += chance.choices(range(kinds), k=chance.randint(1, 3))
-            lookup.update(tokens)
-            assert lookup.guess == searched(tokens)
+def guess(text):
+    return bytes(after(list(text.encode())).guess).decode()
+
+
+def test_it_copies_what_followed_the_latest_of_the_longest_matches():
+    assert guess("a cat sat on it; a bat flew off; a cat") == " sat on "
+    assert guess("x=1234567; x=7654321; x=") == "7654321;"
+    assert guess("abcdefg") == guess("a") == ""
+
+
+def test_a_short_period_is_continued():
+    assert guess("so abcabcab") == "cabcabca"
+
+
+def test_a_copy_keeps_its_place_past_a_change_and_finds_it_after_an_insertion():
+    original = "the quick brown fox jumps over a dog|"
+    assert guess(original + "the quick brown b") == "ox jumps"
+    assert guess(original + "the quick brown, SLY fox j") == "umps ove"
+
+
+def test_the_guess_is_the_same_however_the_tokens_arrive():
+    tokens = random.Random(0).choices(range(9), k=200)
+    tokens += tokens[50:70]
+    for step in (1, 7, 500):
+        assert after(tokens, step).guess == tokens[70:78]
 
 
 def test_it_learns_whether_matches_go_on():
-    def chance_after(tokens):
-        lookup = Lookup()
-        for length in range(1, len(tokens) + 1):
-            lookup.update(tokens[:length])
-        return lookup.chances[0]
-
-    assert chance_after([*range(60), *range(50)]) > 0.95
-    assert chance_after([token for n in range(10, 50) for token in (1, 2, n)] + [1, 2]) < 0.1
+    assert after([*range(60), *range(50)]).chances[0] > 0.95
+    assert after([token for n in range(10, 50) for token in (1, n, -n)] + [1]).chances[0] < 0.1
