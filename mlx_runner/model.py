@@ -157,12 +157,12 @@ class Model:
         def holds(largest: int) -> int:
             return min(loaded.longest_sequence, loaded.image_room.longest_sequence(largest))
 
-        longest = holds(max(picture.tokens for picture in prompt.pictures.values()))
-        if len(prompt.tokens) >= longest:
+        largest = max(picture.tokens for picture in prompt.pictures.values())
+        if len(prompt.tokens) >= (longest := holds(largest)):
             raise ContextError(
-                f"The prompt has {len(prompt.tokens)} tokens, but memory holds only {longest} "
-                f"while the vision tower works: {loaded.memory_summary}. The tower's weights take "
-                f"{format_bytes(loaded.image_room.tower)} of that. "
+                f"The prompt's {len(prompt.tokens)} tokens do not fit in memory while the vision "
+                f"tower works: {loaded.memory_summary}. Of that room, the tower needs "
+                f"{format_bytes(loaded.image_room.needed(largest))}. "
                 f"{self._prompter.illustrator.advice(prompt, holds)}"
             )
         return longest

@@ -9,9 +9,10 @@ from collections import Counter
 from typing import Any
 
 from mlx_runner.checkpoints.locate import find_here
-from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.reading import canonical_tensors, tower_tensors
 from mlx_runner.checkpoints.tensor import Encoding
 from mlx_runner.errors import LoadError
+from mlx_runner.images.reader import can_see
 from mlx_runner.protocol import Load
 from mlx_runner.units import format_bytes
 
@@ -47,6 +48,8 @@ def describe(
     verdict = "yes" if memory["fits"] else "no"
     if not memory["fits"] and memory["longest_context"]:
         verdict = f"only up to {memory['longest_context']:,} tokens"
+    tower = format_bytes(sum(tensor.nbytes for tensor in tower_tensors(checkpoint).values()))
+    vision = [("Vision tower", f"{tower} more, from the first image on")] * can_see(checkpoint)
     return [
         ("Path", str(checkpoint.path)),
         (
@@ -57,6 +60,7 @@ def describe(
         ("Quantisation", ", ".join(shares)),
         ("Context", f"{config.context:,} tokens"),
         ("Weights", f"{format_bytes(memory['weights'])} on {memory['device']}"),
+        *vision,
         ("Memory needed", f"{format_bytes(memory['needed'])} at {context:,} tokens"),
         ("Fits", f"{verdict} (the limit is {format_bytes(memory['limit'])})"),
     ]

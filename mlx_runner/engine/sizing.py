@@ -7,6 +7,7 @@ import json
 import pickle
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, cast
 
 from mlx_runner.checkpoints.reading import canonical_tensors
@@ -27,7 +28,8 @@ class Weightless:
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
-        self.array = self.linear = self.experts = lambda *tensors: None
+        self.array = self.experts = lambda *tensors: None
+        self.linear = lambda parts: SimpleNamespace(rows=lambda indices: None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)

@@ -27,7 +27,7 @@ def content_of(part: Mapping[str, Any], name: str) -> Any:
         case str(url) if _is_url(url, "data:"):
             return _inline(url, name)
         case str(url) if _is_url(url, "http://", "https://"):
-            raise RequestError(f"Give {name} as a path, bytes or a PIL image. {NOT_FETCHED}")
+            raise RequestError(f"Cannot read {name}. {NOT_FETCHED} Save it as a file first.")
         case str() | os.PathLike() as path:
             return _read_file(path)
         case bytes() | bytearray() | memoryview() as content:
@@ -40,7 +40,7 @@ def part_for(path: str) -> dict[str, Any]:
     """A part that holds the file itself, and so outlives it. Its header has been checked."""
     from mlx_runner.images import decoding
 
-    content = _read_file(path)
+    content = content_of({"type": "image", "image": path}, path)
     decoding.opened(content, path)
     kind, data = decoding.format_of(content, path), base64.b64encode(content).decode()
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}

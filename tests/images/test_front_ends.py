@@ -11,6 +11,7 @@ import numpy as np
 import ollama
 import openai
 import pytest
+import safetensors
 
 from mlx_runner.checkpoints.locate import locate
 from mlx_runner.cli.chat import dropping
@@ -55,6 +56,13 @@ def test_run():
 def test_run_checks_an_image_before_it_looks_for_the_model():
     done = mlx_runner("run", "./no-such-model", "--image", __file__)
     assert done.returncode == 1 and f"Cannot read {__file__}: it is not a PNG" in done.stderr
+
+
+@pytest.mark.slow
+def test_show_counts_the_tower_apart():
+    stored = safetensors.deserialize((TINY / "glm-ocr" / "model.safetensors").read_bytes())
+    nbytes = sum(len(tensor["data"]) for name, tensor in stored if "visual" in name)
+    assert f"{nbytes / 1000:.1f} kB more" in mlx_runner("show", MODEL).stdout
 
 
 def test_a_chat_keeps_its_images_when_their_files_are_gone(tmp_path):
