@@ -75,8 +75,10 @@ CASES = {
     "smol-q4": partial(bench, "SmolLM2-360M, Q4_K_M", "smol-q4", "speed"),
     "qwen-q8": partial(bench, "Qwen3.5-0.8B's size, Q8_0", "qwen-q8", "speed"),
     "llama-q4": partial(bench, "Llama-3.2-1B's size, Q4_K_M", "llama-q4", "speed"),
-    "speculation": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "speculation"),
-    "streams": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "streams"),
+    "speculation": partial(bench, "SmolLM2-360M, bfloat16", "smollm2:360m", "speculation"),
+    "speculation-q8": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "speculation"),
+    "streams": partial(bench, "SmolLM2-360M, bfloat16", "smollm2:360m", "streams"),
+    "streams-q8": partial(bench, "SmolLM2-360M, Q8_0", "smol-q8", "streams"),
     "startup": startup,
     "graphs": graphs,
 }

@@ -95,6 +95,11 @@ class Looked:
 
 
 @dataclass(frozen=True)
+class Drafted:
+    """The drafter has read a chunk, or made a draft."""
+
+
+@dataclass(frozen=True)
 class Decoded:
     id: int
     chunk: Chunk
@@ -141,6 +146,7 @@ Event = (
     | Stepping
     | Prefilled
     | Looked
+    | Drafted
     | Decoded
     | Cancelled
     | Recovered

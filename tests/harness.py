@@ -46,8 +46,8 @@ class Simulated(Speculator):
     It counts its steps, and the tokens that were drafted and accepted.
     """
 
-    def __init__(self, drafter, cost):
-        super().__init__(drafter, Pace(1), lambda event: None, lambda: self.seconds)
+    def __init__(self, drafter, cost, send=lambda event: None):
+        super().__init__(drafter, Pace(1), send, lambda: self.seconds)
         self.seconds, self.cost, self.counts, self._drafts = 0.0, cost, Counter(), {}
 
     def draft(self, batch, memory):

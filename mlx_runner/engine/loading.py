@@ -6,11 +6,10 @@ from collections.abc import Callable
 import psutil
 
 from mlx_runner.checkpoints.reading import canonical_tensors
-from mlx_runner.checkpoints.repacking import affine_bytes
 from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.engine.memory import MemoryPlan, too_large
 from mlx_runner.errors import LoadError
-from mlx_runner.kernels import kernels_for, mlx_ops
+from mlx_runner.kernels import kernels_for, mlx_ops, weight_bytes
 from mlx_runner.models import MODELS
 from mlx_runner.models.decoder import Decoder
 from mlx_runner.models.state import Layout, State
@@ -29,17 +28,17 @@ def load_model(
     config = order.checkpoint.config
     tensors = canonical_tensors(order.checkpoint)
 
-    weight_bytes = resident_bytes(tensors, device)
+    nbytes = resident_bytes(tensors, device)
     limit = order.memory_limit or default_limit(device)
-    if weight_bytes >= limit:
-        raise too_large(weight_bytes, 0, limit)
+    if nbytes >= limit:
+        raise too_large(nbytes, 0, limit)
 
     kernels = kernels_for(device, activation_type(tensors), on_compile=lambda: send(heartbeat))
     kernels.keep_resident(limit)
     kernels.limit_buffer_cache(0)
     weights = Weights(tensors, Layout(kernels), on_take=lambda name: send(heartbeat))
     model = MODELS[config.family](config, weights)
-    memory = MemoryPlan.divide(limit, weight_bytes, model.layout, model.vocab_size, order.context)
+    memory = MemoryPlan.divide(limit, nbytes, model.layout, model.vocab_size, order.context)
     kernels.limit_buffer_cache(memory.buffer_cache)
     return model, memory, device
 
@@ -69,7 +68,7 @@ def default_limit(device: str) -> int:
 
 
 def resident_bytes(tensors: dict[str, Tensor], device: str) -> int:
-    return sum(t.nbytes if device == "cpu" else affine_bytes(t) for t in tensors.values())
+    return sum(weight_bytes(tensor, device) for tensor in tensors.values())
 
 
 def activation_type(tensors: dict[str, Tensor]) -> str:

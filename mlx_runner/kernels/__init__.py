@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from mlx_runner.checkpoints.repacking import affine_bytes
+from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.kernels.interface import Array, Experts, Kernels, Linear
 
-__all__ = ["Array", "Experts", "Kernels", "Linear", "kernels_for"]
+__all__ = ["Array", "Experts", "Kernels", "Linear", "kernels_for", "weight_bytes"]
 
 
 def kernels_for(device: str, dtype: str, on_compile: Callable[[], None] = lambda: None) -> Kernels:
@@ -16,3 +18,12 @@ def kernels_for(device: str, dtype: str, on_compile: Callable[[], None] = lambda
     from mlx_runner.kernels.mlx_ops import MlxKernels
 
     return MlxKernels(device, dtype)
+
+
+def weight_bytes(tensor: Tensor, device: str) -> int:
+    """What a tensor takes in the form that the device's kernels keep it in."""
+    if device == "cpu":
+        from mlx_runner.kernels.cpu.tables import table_bytes
+
+        return table_bytes(tensor)
+    return affine_bytes(tensor)

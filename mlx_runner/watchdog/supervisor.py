@@ -19,6 +19,7 @@ from mlx_runner.protocol import (
     Cancel,
     Cancelled,
     Decoded,
+    Drafted,
     Event,
     Fault,
     Language,
@@ -225,10 +226,10 @@ class Supervisor:
                     self._open[id].cached_tokens = cached
             case Prefilled(id) if id in worker.cancelling:
                 worker.clock.progress()
-            case Looked(id):
+            case Looked() | Drafted():
                 worker.clock.progress()
                 worker.clock.allowance = 0
-                if id in self._open:
+                if isinstance(event, Looked) and event.id in self._open:
                     reports.log_look(event)
             case Refused(id, message) if id in self._open:
                 worker.clock.progress()

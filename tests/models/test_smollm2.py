@@ -2,10 +2,19 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import mlx_runner
-from tests.support import DEVICES, REFERENCE, SMOLLM2
+from mlx_runner.checkpoints.locate import locate
+from mlx_runner.checkpoints.reading import canonical_tensors
+from mlx_runner.checkpoints.tensor import Encoding, Tensor
+from mlx_runner.kernels import kernels_for
+from mlx_runner.models.llama import Llama
+from mlx_runner.models.state import Layout, State
+from mlx_runner.models.weights import Weights
+from mlx_runner.text.prompter import Prompter
+from tests.support import DEVICES, REFERENCE, ROOT, SMOLLM2
 
 CHATS = json.loads((REFERENCE / "smollm2.json").read_text("utf-8"))
 
@@ -35,3 +44,26 @@ def test_a_short_reply_in_bfloat16_on_the_mlx_set(device):
     with mlx_runner.load(SMOLLM2, device=device) as model:
         reply = model.chat(chat["messages"], temperature=0, max_tokens=len(wanted)).result()
     assert (reply.tokens, reply.incidents) == (wanted, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounded_activations_keep_perplexity_within_one_percent(bits):
+    checkpoint = locate(SMOLLM2)
+    tokens = Prompter(checkpoint).encode((ROOT / "docs" / "architecture.md").read_text())[:769]
+
+    def perplexity(tensors):
+        model = Llama(checkpoint.config, Weights(tensors, Layout(kernels_for("cpu", "float32"))))
+        state, count = State(model.layout), len(tokens) - 1
+        state.reserve(count)
+        logits = model(np.array(tokens[:-1]), [(state, count)], range(count))
+        logits -= logits.max(axis=-1, keepdims=True)
+        return np.exp(np.mean(np.log(np.exp(logits).sum(-1)) - logits[range(count), tokens[1:]]))
+
+    def quantised(tensor):
+        form = Encoding("float16", bits, 64)
+        return Tensor.encode(tensor.to_float32(), form) if len(tensor.shape) == 2 else tensor
+
+    codes = {name: quantised(tensor) for name, tensor in canonical_tensors(checkpoint).items()}
+    exact = perplexity({name: Tensor.of(tensor.to_float32()) for name, tensor in codes.items()})
+    assert perplexity(codes) == pytest.approx(exact, rel=0.01)

@@ -45,7 +45,8 @@ def compare_all(scratch: Path, device: str) -> Iterator[Check]:
 def _compare(scratch: Path, device: str, family: str, variant: str) -> Check:
     name, (dtype, bits, tolerance) = f"{family} {variant}", VARIANTS[variant]
     config = SMALL[family]
-    if dtype != "float32":  # Rounding would change a router's choice, so every expert is chosen.
+    # Rounding would change a router's choice, so every expert is chosen.
+    if dtype != "float32" and "num_experts" in config:
         visits = [key for key in config if key.startswith("num_experts_per")]
         config = config | dict.fromkeys(visits, config["num_experts"])
     folder = write_random_model(scratch / name, config, dtype, bits)

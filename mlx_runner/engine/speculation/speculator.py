@@ -12,7 +12,7 @@ from mlx_runner.engine.speculation.chance import Chance
 from mlx_runner.engine.speculation.costs import SAMPLES, Offer, StepCosts
 from mlx_runner.engine.speculation.drafters import Drafter
 from mlx_runner.engine.speculation.lookup import LONGEST_DRAFT
-from mlx_runner.protocol import Event, Stepping
+from mlx_runner.protocol import Drafted, Event, Stepping
 from mlx_runner.watchdog.pace import Pace
 
 MOST_DRAFTED = 24  # Tokens in one step, over all sequences.
@@ -110,6 +110,7 @@ class Speculator:
         started = self._clock()
         guess = drafter.draft(sequence, length)
         self._seconds_per_guess.append((self._clock() - started) / length)
+        self._send(Drafted())
         self._guessed[sequence] = len(sequence.tokens), guess
         return guess
 
@@ -123,3 +124,4 @@ class Speculator:
             drafter.read(sequence, count)
             drafter.layout.kernels.wait(state.histories, state.carries)
             self._pace.end()
+            self._send(Drafted())

@@ -1,5 +1,6 @@
 """Weights behind a table of blocks of rows: floats in their files, or codes in strips."""
 
+import math
 import mmap
 from collections.abc import Sequence
 
@@ -102,6 +103,13 @@ class StripTable:
 
 def table_of(parts: Sequence[tuple[Tensor, int]], matrices: int = 1) -> FloatTable | StripTable:
     return (StripTable if parts[0][0].encoding.quantized else FloatTable)(parts, matrices)
+
+
+def table_bytes(tensor: Tensor) -> int:
+    if not tensor.encoding.quantized:
+        return tensor.nbytes
+    *rows, width = tensor.shape
+    return math.prod(rows) * Form.of(tensor.encoding).row_bytes(width)
 
 
 def _in_strips(matrix: Tensor) -> NDArray[np.uint8]:

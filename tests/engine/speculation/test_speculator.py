@@ -1,6 +1,7 @@
 """How much is drafted and accepted, on scripted models and a simulated clock."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from mlx_runner.checkpoints.safetensors import read_tensors
 from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.checkpoints.writing import write_safetensors
 from mlx_runner.options import Options
-from mlx_runner.protocol import Generate
+from mlx_runner.protocol import Drafted, Generate, Stepping
 from mlx_runner.text.prompt import Prompt
 from mlx_runner.watchdog.settings import Watchdog
 from tests.harness import Harness, Simulated, loaded_with_drafter
@@ -85,6 +86,14 @@ def test_drafts_are_shorter_where_they_cost_more(counter):
         counts = run(counter, WORDS[:1], cost, head=True)[1]
         lengths.append(counts["drafted"] / counts["steps"])
     assert lengths[0] > 1.5 * lengths[1] > 0
+
+
+def test_a_drafter_that_catches_up_shows_progress_after_each_chunk(counter):
+    model, memory, drafter = loaded_with_drafter(counter, "cpu", True)
+    events, prompt = [], Prompt(ids(counter, WORDS[:50:-1] + WORDS[:1]), stable=0)
+    harness = Harness(model, replace(memory, chunk=32), Simulated(drafter, 0, events.append))
+    harness.run(Generate(0, prompt, Options(max_tokens=8)))
+    assert [type(event) for event in events[:10]] == [Stepping, Drafted] * 5
 
 
 def test_all_sequences_of_a_batch_get_drafts(counter):
