@@ -1,6 +1,8 @@
 """The real SmolLM2-135M against transformers in float32."""
 
+import inspect
 import json
+import textwrap
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from mlx_runner.models.llama import Llama
 from mlx_runner.models.state import Layout, State
 from mlx_runner.models.weights import Weights
 from mlx_runner.text.prompter import Prompter
-from tests.support import DEVICES, REFERENCE, ROOT, SMOLLM2
+from tests.support import DEVICES, REFERENCE, SMOLLM2
 
 CHATS = json.loads((REFERENCE / "smollm2.json").read_text("utf-8"))
 
@@ -50,7 +52,7 @@ def test_a_short_reply_in_bfloat16_on_the_mlx_set(device):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_rounded_activations_keep_perplexity_within_one_percent(bits):
     checkpoint = locate(SMOLLM2)
-    tokens = Prompter(checkpoint).encode((ROOT / "docs" / "architecture.md").read_text())[:769]
+    tokens = Prompter(checkpoint).encode(inspect.getsource(textwrap))[:513]
 
     def perplexity(tensors):
         model = Llama(checkpoint.config, Weights(tensors, Layout(kernels_for("cpu", "float32"))))

@@ -8,12 +8,13 @@ were grouped into steps, since rounding a product's inputs magnifies the least d
 """
 
 import math
-from functools import reduce
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import NamedTuple
 
 from mlx_runner.kernels.cpu.functions import (
     TILE_ROWS,
     TILE_TOKENS,
-    TILE_VECTORS,
     add_outer_products,
     clear,
     exp,
@@ -29,6 +30,7 @@ from mlx_runner.kernels.cpu.language import (
     LANES,
     WORD,
     Floats,
+    Operand,
     Value,
     Variable,
     constants,
@@ -44,6 +46,16 @@ KEY_BLOCK = 48
 HIDDEN = -1e30  # The score of a key that a query may not see.
 MOST_SHARING_HEADS = 4
 MOST_FEW = 12  # Tokens. With more, a tile is faster.
+
+
+class Head(NamedTuple):
+    """Where one head of one token keeps its things in `attend_few`."""
+
+    query: Floats
+    result: Floats
+    scores: Floats
+    peak: Floats
+    weight_sum: Floats
 
 
 def sharing_heads(heads: int, kv_heads: int) -> int:
@@ -76,93 +88,90 @@ def attend_few(
     keys += kv_head * capacity * size
     values += kv_head * capacity * value_stride
     turned = Floats.on_stack(size * KEY_BLOCK)
-    scores = [Floats.on_stack(KEY_BLOCK) for _ in range(sharing)]
-    peaks, weight_sums = (Floats.on_stack(MOST_FEW * sharing) for _ in range(2))
-    parts = range(0, KEY_BLOCK, LANES)
+    scores = Floats.on_stack(sharing * KEY_BLOCK)
+    softmaxes = Floats.on_stack(MOST_FEW * sharing * 2)
 
-    def rows_of(array: Floats, token: Value, width: int) -> list[Floats]:
-        return [array + (token * heads + first_head + head) * width for head in range(sharing)]
-
-    def score(token: Value, top: Value) -> None:
-        together = len(parts) if sharing * len(parts) <= TILE_ROWS * TILE_VECTORS else 1
-        for part in loop(KEY_BLOCK, step=together * LANES):
-            dots = zeros(sharing, together)
-            for column in loop(size, step=size % 2 or 2):
-                for at in (column + i for i in range(size % 2 or 2)):
-                    lanes_of_keys = [
-                        turned.load(at * KEY_BLOCK + part + i * LANES) for i in range(together)
-                    ]
-                    for query, head_dots in zip(rows_of(queries, token, size), dots, strict=True):
-                        for vector, dot in zip(lanes_of_keys, head_dots, strict=True):
-                            dot.value += vector * query[at]
-            for i in range(together):
-                places = constants(range(LANES)) + (top + part + i * LANES).convert("trunc", WORD)
-                is_future = places > (start + token).convert("trunc", WORD)
-                for head_scores, head_dots in zip(scores, dots, strict=True):
-                    scaled = where(is_future, HIDDEN, head_dots[i].value * scale)
-                    head_scores.store(part + i * LANES, scaled)
-
-    def weigh(head_scores: Floats, slot: Value) -> Value:
-        """Turn scores into weights. Returns the factor for all that came before."""
-        block = [head_scores.load(part) for part in parts]
-        peak = maximum(peaks[slot], largest(reduce(maximum, block)))
-        shrink = exp(filled(peaks[slot] - peak))
-        for part, vector in zip(parts, block, strict=True):
-            head_scores.store(part, exp(vector - peak))
-        peaks[slot] = peak
-        return shrink
-
-    def add_values(token: Value, top: Value, count: Value, shrinks: list[Value]) -> None:
-        results = rows_of(out, token, value_size)
-        for column, lanes in vectors(value_size):
-            sums = [
-                Variable(r.load(column, lanes) * f) for r, f in zip(results, shrinks, strict=True)
-            ]
-            for key in loop(count):
-                vector = values.load((top + key) * value_stride + column, lanes)
-                for head_scores, running in zip(scores, sums, strict=True):
-                    running.value += head_scores[key] * vector
-            for result, running in zip(results, sums, strict=True):
-                result.store(column, running.value, lanes)
-
-    def add_weights(token: Value, count: Value, shrinks: list[Value]) -> None:
-        slots = [token * sharing + head for head in range(sharing)]
-        sums = [
-            Variable(weight_sums[s] * first_lane(f)) for s, f in zip(slots, shrinks, strict=True)
-        ]
-        for key in loop(count):
-            for head_scores, running in zip(scores, sums, strict=True):
-                running.value += head_scores[key]
-        for slot, running in zip(slots, sums, strict=True):
-            weight_sums[slot] = running.value
+    def heads_of(token: Value) -> Iterator[Head]:
+        for head in range(sharing):
+            row, softmax = token * heads + first_head + head, (token * sharing + head) * 2
+            own = queries + row * size, out + row * value_size, scores + head * KEY_BLOCK
+            yield Head(*own, peak=softmaxes + softmax, weight_sum=softmaxes + softmax + 1)
 
     for token in loop(tokens):
-        for head, result in enumerate(rows_of(out, token, value_size)):
-            peaks[token * sharing + head] = first_lane(filled(HIDDEN))
-            weight_sums[token * sharing + head] = first_lane(filled(0.0))
+        for head in heads_of(token):
+            head.peak[0], head.weight_sum[0] = first_lane(filled(HIDDEN)), first_lane(filled(0.0))
             for column, lanes in vectors(value_size):
-                result.store(column, filled(0.0), lanes)
+                head.result.store(column, filled(0.0), lanes)
 
     for top in loop(length, step=KEY_BLOCK):
         for part in loop(KEY_BLOCK, step=LANES):
             rows = [keys + minimum(top + part + lane, length - 1) * size for lane in range(LANES)]
             for column, columns in vectors(size, 4):
-                (keys + ((top + part + KEY_BLOCK) * size + column * LANES)).prefetch(256)
-                (values + ((top + part) * value_stride + column * LANES)).prefetch(256)
+                (keys + ((top + part + KEY_BLOCK) * size + column * LANES)).prefetch(16 * LANES)
+                (values + ((top + part) * value_stride + column * LANES)).prefetch(16 * LANES)
                 for i, vector in enumerate(transpose_four(rows, column, columns)):
                     turned.store((column + i) * KEY_BLOCK + part, vector)
         for token in loop(tokens):
-            count = minimum(start + token + 1 - top, KEY_BLOCK)
-            score(token, top)
-            shrinks = [weigh(own, token * sharing + head) for head, own in enumerate(scores)]
-            add_weights(token, count, shrinks)
-            add_values(token, top, count, shrinks)
+            own, visible = list(heads_of(token)), minimum(start + token + 1 - top, KEY_BLOCK)
+            _score(own, turned, visible, size, scale)
+            _add_block(own, values + top * value_stride, visible, value_stride, value_size)
 
     for token in loop(tokens):
-        for head, result in enumerate(rows_of(out, token, value_size)):
-            share = 1.0 / weight_sums[token * sharing + head]
+        for head in heads_of(token):
+            share = 1.0 / head.weight_sum[0]
             for column, lanes in vectors(value_size):
-                result.store(column, result.load(column, lanes) * share, lanes)
+                head.result.store(column, head.result.load(column, lanes) * share, lanes)
+
+
+def _score(heads: list[Head], turned: Floats, visible: Value, size: int, scale: float) -> None:
+    """The heads' scores for a block of keys, which lie as [dimension, key]."""
+    fits_registers = len(heads) * KEY_BLOCK <= TILE_ROWS * TILE_TOKENS
+    offsets = range(0, KEY_BLOCK if fits_registers else LANES, LANES)
+    for part in loop(KEY_BLOCK, step=offsets.stop):
+        dots = zeros(len(heads), len(offsets))
+        for dimension in loop(size):
+            keys = [turned.load(dimension * KEY_BLOCK + part + offset) for offset in offsets]
+            for head, head_dots in zip(heads, dots, strict=True):
+                for vector, dot in zip(keys, head_dots, strict=True):
+                    dot.value += vector * head.query[dimension]
+        for head, head_dots in zip(heads, dots, strict=True):
+            for offset, dot in zip(offsets, head_dots, strict=True):
+                lanes = constants(range(offset, offset + LANES))
+                is_visible = lanes < (visible - part).convert("trunc", WORD)
+                head.scores.store(part + offset, where(is_visible, dot.value * scale, HIDDEN))
+
+
+def _add_block(heads: list[Head], values: Floats, visible: Value, stride: int, size: int) -> None:
+    """Move each head's running softmax on by a block of scores and their values."""
+    shrinks, parts = [], range(0, KEY_BLOCK, LANES)
+    for head in heads:
+        block = [head.scores.load(part) for part in parts]
+        peak = maximum(head.peak[0], largest(reduce(maximum, block)))
+        shrinks.append(first_lane(exp(filled(head.peak[0] - peak))))
+        head.peak[0] = peak
+        for part, vector in zip(parts, block, strict=True):
+            head.scores.store(part, exp(vector - peak))
+
+    def add_up(earlier: list[Value], term: Callable[[Value], Operand]) -> list[Value]:
+        sums = [Variable(value * shrink) for value, shrink in zip(earlier, shrinks, strict=True)]
+        for key in loop(visible):
+            value = term(key)
+            for head, running in zip(heads, sums, strict=True):
+                running.value += head.scores[key] * value
+        return [running.value for running in sums]
+
+    weight_sums = add_up([head.weight_sum[0] for head in heads], lambda key: 1.0)
+    for head, weight_sum in zip(heads, weight_sums, strict=True):
+        head.weight_sum[0] = weight_sum
+    for column, lanes in vectors(size):
+        earlier = [head.result.load(column, lanes) for head in heads]
+        value_of = partial(_value, values + column, stride, lanes)
+        for head, result in zip(heads, add_up(earlier, value_of), strict=True):
+            head.result.store(column, result, lanes)
+
+
+def _value(values: Floats, stride: int, lanes: int, key: Value) -> Value:
+    return values.load(key * stride, lanes)
 
 
 @kernel
