@@ -96,9 +96,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch, names = Path(temporary), ("smol:q8_0", "smol:q4_K_M")
         os.environ["OLLAMA_MODELS"] = str(scratch / "store")
-        folder = shutil.copytree(
-            original, scratch / "original"
-        )  # Ollama refuses the cache's links.
+        # Ollama refuses the cache's links.
+        folder = shutil.copytree(original, scratch / "original")
         with ollama(scratch / "store") as server:
             for name in names:
                 server.create(name, f"FROM {folder}", "-q", name.partition(":")[2])

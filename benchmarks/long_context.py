@@ -26,19 +26,19 @@ def main(name: str = "qwen3.5-0.8b-random") -> None:
     model, memory, _ = load_model(Load(locate(source_of(name)), "cpu", 16_384, None))
     seconds: Counter[str] = Counter()
 
-    def timed(mixer):
+    def timed(part, kind: str):
         def call(*arguments):
             started = time.perf_counter()
-            result = mixer(*arguments)
-            seconds["linear" if "Delta" in type(mixer).__name__ else "attention"] += (
-                time.perf_counter() - started
-            )
+            result = part(*arguments)
+            seconds[kind] += time.perf_counter() - started
             return result
 
         return call
 
-    for layer in model.layers:
-        layer.mixer = timed(layer.mixer)
+    for mixer in (layer.mixer for layer in model.layers):
+        kind = "linear" if "Delta" in type(mixer).__name__ else "attention"
+        for part in ("prepare", "mix", "finish"):
+            setattr(mixer, part, timed(getattr(mixer, part), kind))
     state, random = State(model.layout), np.random.default_rng(0)
 
     def advance(count: int) -> Counter[str]:

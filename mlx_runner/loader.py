@@ -66,9 +66,8 @@ def load(
 
         prompter, recommended = Prompter(checkpoint), Recommended.read(checkpoint)
         vocabulary = prompter.tokenizer.vocabulary
-        if not isinstance(draft, bool) and not vocabulary.agrees_with(
-            Prompter(draft).tokenizer.vocabulary
-        ):
+        drafted = None if isinstance(draft, bool) else Prompter(draft).tokenizer.vocabulary
+        if drafted and not vocabulary.agrees_with(drafted):
             raise LoadError(
                 f"{speculate} cannot draft for {source}: they have different tokenizers. "
                 "Use a smaller model of the same family."

@@ -8,7 +8,7 @@ import numpy as np
 
 from mlx_runner.checkpoints.locate import locate
 from mlx_runner.engine.engine import Engine
-from mlx_runner.engine.tower import LazyTower
+from mlx_runner.engine.vision.tower import LazyTower
 from mlx_runner.options import Options
 from mlx_runner.protocol import Decoded, Generate, Language, Prefilled
 from mlx_runner.text.prompter import Prompter

@@ -16,7 +16,7 @@ from mlx_runner.checkpoints.folder import TOKENIZERS, Checkpoint, weight_files
 from mlx_runner.checkpoints.gguf.parts import part_names
 from mlx_runner.checkpoints.hub_cache import HubName
 from mlx_runner.errors import LoadError
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 
 log = logging.getLogger("mlx_runner")
 

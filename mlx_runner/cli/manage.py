@@ -8,7 +8,7 @@ import click
 
 from mlx_runner.checkpoints.catalog import cards
 from mlx_runner.cli.flags import parse_size
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 from mlx_runner.units import format_bytes
 
 ORIGINS = {"ollama": "Ollama", "hub": "Hub cache"}

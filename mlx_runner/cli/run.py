@@ -13,7 +13,7 @@ import mlx_runner
 from mlx_runner.cli import terminal
 from mlx_runner.cli.flags import Settings
 from mlx_runner.images.sources import part_for
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 
 
 def run(

@@ -61,6 +61,5 @@ class _Tokens:
         return []
 
 
-_tokens_of = lru_cache(maxsize=1)(
-    _Tokens
-)  # A worker has one language, and its trie is slow to make.
+# A worker has one language, and its trie is slow to make.
+_tokens_of = lru_cache(maxsize=1)(_Tokens)

@@ -9,8 +9,8 @@ from mlx_runner.engine.sampling import Draw
 from mlx_runner.engine.scheduler import Scheduler
 from mlx_runner.engine.sequence import Sequence
 from mlx_runner.engine.speculation.speculator import Speculator
-from mlx_runner.engine.tower import LazyTower
-from mlx_runner.engine.viewer import Viewer, Work
+from mlx_runner.engine.vision.tower import LazyTower
+from mlx_runner.engine.vision.viewer import Viewer, Work
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Decoder
 from mlx_runner.models.state import Inlay

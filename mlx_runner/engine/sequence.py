@@ -4,11 +4,11 @@ from collections import Counter, deque
 
 import numpy as np
 
-from mlx_runner.engine.album import Album
-from mlx_runner.engine.look import Look
 from mlx_runner.engine.prefix_cache import Entry, Hit
 from mlx_runner.engine.sampling import Draw, Sampler
 from mlx_runner.engine.speculation.lookup import Lookup
+from mlx_runner.engine.vision.album import Album
+from mlx_runner.engine.vision.look import Look
 from mlx_runner.engine.writer import Writer
 from mlx_runner.kernels import Array
 from mlx_runner.models.state import Layout, Snapshot, State

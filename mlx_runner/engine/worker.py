@@ -13,7 +13,7 @@ from mlx_runner.engine.loading import load_model, warm_up
 from mlx_runner.engine.memory import is_out_of_memory
 from mlx_runner.engine.speculation.loading import load_drafter
 from mlx_runner.engine.speculation.speculator import Speculator
-from mlx_runner.engine.tower import LazyTower
+from mlx_runner.engine.vision.tower import LazyTower
 from mlx_runner.errors import LoadError
 from mlx_runner.protocol import (
     Cancel,

@@ -27,10 +27,8 @@ class Block(Layer):
         self.mixer = mixer
         self.post_attention_layernorm = norm(config, weights / "post_attention_layernorm")
         self.mlp = mlp
-        self._before, self._after = (
-            self.kernels.traced(self.before),
-            self.kernels.traced(self.after),
-        )
+        self._before = self.kernels.traced(self.before)
+        self._after = self.kernels.traced(self.after)
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         rows, gates = self._before(x, batch.rotation)

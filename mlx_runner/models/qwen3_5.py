@@ -59,9 +59,8 @@ class GatedAttention(Mixer):
 
     def prepare(self, x: Array, rotation: Any) -> Prepared:
         kernels, cuts = self.kernels, (2 * self.heads, 2 * self.heads + self.kv_heads)
-        gated, keys, values = kernels.split(
-            kernels.heads(self.qkv_proj(x), self.size), cuts, axis=1
-        )
+        qkv = kernels.heads(self.qkv_proj(x), self.size)
+        gated, keys, values = kernels.split(qkv, cuts, axis=1)
         queries, gate = gated[:, 0::2], gated[:, 1::2]  # Each head's query comes with its gate.
         queries = kernels.rope(self.q_norm(queries), rotation)
         keys = kernels.rope(self.k_norm(keys), rotation)
@@ -125,6 +124,5 @@ class MixtureOfExperts(Layer):
         chosen = self.experts.choose(scores)
         # A softmax over all experts, renormalised over the chosen, is a softmax over the chosen.
         shares = kernels.softmax(kernels.xp.take_along_axis(scores, chosen, axis=-1))
-        return self.experts(x, chosen, shares) + kernels.sigmoid(shared_gate) * self.shared_expert(
-            x
-        )
+        routed = self.experts(x, chosen, shares)
+        return routed + kernels.sigmoid(shared_gate) * self.shared_expert(x)

@@ -74,6 +74,5 @@ class Exchange(Response, ABC):
         if self._is_streaming:
             await self.stream(self._wire.error(failure), is_last=True)
         else:
-            await error_response(self._scope["path"], failure)(
-                self._scope, self._receive, self._send
-            )
+            response = error_response(self._scope["path"], failure)
+            await response(self._scope, self._receive, self._send)

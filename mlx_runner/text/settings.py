@@ -77,9 +77,8 @@ def _named(source: dict[str, Any]) -> dict[str, str]:
 def _template(folder: Path, options: dict[str, Any]) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
-    template = (read_json(folder / "chat_template.json", optional=True) | options).get(
-        "chat_template"
-    )
+    options = read_json(folder / "chat_template.json", optional=True) | options
+    template = options.get("chat_template")
     if isinstance(template, list):
         template = next((t.get("template") for t in template if t.get("name") == "default"), None)
     return template if isinstance(template, str) else ""

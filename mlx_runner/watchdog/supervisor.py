@@ -16,10 +16,7 @@ from dataclasses import replace
 
 from mlx_runner.errors import LoadError
 from mlx_runner.protocol import (
-    Cancel,
-    Cancelled,
     Decoded,
-    Drafted,
     Event,
     Fault,
     Language,
@@ -30,35 +27,17 @@ from mlx_runner.protocol import (
     Ready,
     Recovered,
     Refused,
-    Stepping,
     Unloadable,
 )
 from mlx_runner.results import Chunk
 from mlx_runner.watchdog import reports
-from mlx_runner.watchdog.clock import TICK_SECONDS, StallClock
+from mlx_runner.watchdog.clock import TICK_SECONDS
 from mlx_runner.watchdog.ladder import Ladder
-from mlx_runner.watchdog.process import WorkerProcess
 from mlx_runner.watchdog.settings import Watchdog
 from mlx_runner.watchdog.transcript import Transcript
+from mlx_runner.watchdog.worker import Worker
 
 IDLE_TICK_SECONDS = 5.0
-
-
-class Worker:
-    """A process, and what it has been told and has answered."""
-
-    def __init__(self, order: Load) -> None:
-        self.process = WorkerProcess()
-        self.process.send(order)
-        self.clock = StallClock()
-        self.knows_language = False
-        self.is_ready = False
-        self.prefilled: dict[int, int] = {}  # For each request that it has, the tokens computed.
-        self.cancelling: dict[int, Watchdog] = {}
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self.prefilled or self.cancelling) or not self.is_ready
 
 
 class Supervisor:
@@ -138,16 +117,14 @@ class Supervisor:
         now = time.monotonic()
         for id, transcript in list(self._open.items()):
             self._last_busy = now
-            if now - transcript.submitted > (
-                transcript.request.options.watchdog.timeout or math.inf
-            ):
+            timeout = transcript.request.options.watchdog.timeout or math.inf
+            if now - transcript.submitted > timeout:
                 transcript.end("timeout")
             if transcript.has_ended:
                 del self._open[id]
                 self._ladder.forget(id)
-                if self._worker and self._worker.prefilled.pop(id, None) is not None:
-                    self._worker.process.send(Cancel(id))
-                    self._worker.cancelling[id] = transcript.request.options.watchdog
+                if self._worker:
+                    self._worker.cancel(transcript.request)
 
     def _update_worker(self) -> None:
         goes_home = not self._open and self._ladder.retry_home(time.monotonic() - self._last_busy)
@@ -161,13 +138,11 @@ class Supervisor:
                 self._end_all(f"Cannot start a worker: {error}.")
         worker = self._worker
         if worker and self._language and not worker.knows_language:
-            worker.process.send(self._language)
-            worker.knows_language = True
+            worker.teach(self._language)
         if worker and worker.knows_language:
             for id in self._ladder.may_run(list(self._open)):
                 if id not in worker.prefilled:
-                    worker.process.send(self._open[id].continuation())
-                    worker.prefilled[id] = 0
+                    worker.start(self._open[id].continuation())
 
     def _wait(self) -> None:
         worker = self._worker
@@ -202,52 +177,25 @@ class Supervisor:
         return min(worker.clock.deadline(timeout, self._ladder.faults) for timeout in timeouts)
 
     def _handle(self, worker: Worker, event: Event) -> None:
+        worker.note(event)
         match event:
-            case Decoded(id, chunk, logprobs, finish_reason):
-                worker.clock.progress()
-                self._ladder.progressed(id, time.monotonic())
-                if transcript := self._open.get(id):
-                    if chunk.incident:
-                        reports.log_incident(chunk.incident)
-                    with transcript.lock:  # Whoever sees the last chunk sees the end too.
-                        transcript.append(chunk, logprobs)
-                        if finish_reason:
-                            transcript.end(finish_reason)
-                            del worker.prefilled[id]
-                            self._ladder.completed(transcript.submitted)
-            case Stepping(allowance):  # Steps that run but deliver nothing are no progress.
-                worker.clock.allowance = allowance
-            case Prefilled(id, done, _, cached) if worker.prefilled.get(id, done) != done:
-                worker.clock.progress()
-                worker.clock.allowance = 0  # That long step is over.
-                worker.prefilled[id] = done
+            case Preparing(device):
+                self._ladder.resolve(device)
+            case Ready(device):
+                self.device = device
+                if not self.loaded.done():
+                    self.loaded.set_result(event)
+            case Prefilled(id, cached=cached) if id in self._open:
                 reports.log_prefill(event)
                 if not self._open[id].tokens:
                     self._open[id].cached_tokens = cached
-            case Prefilled(id) if id in worker.cancelling:
-                worker.clock.progress()
-            case Looked() | Drafted():
-                worker.clock.progress()
-                worker.clock.allowance = 0
-                if isinstance(event, Looked) and event.id in self._open:
-                    reports.log_look(event)
+            case Looked(id) if id in self._open:
+                reports.log_look(event)
+            case Decoded():
+                self._deliver(event)
             case Refused(id, message) if id in self._open:
-                worker.clock.progress()
                 self._open[id].end(failure=message)
-            case Cancelled(id):
-                del worker.cancelling[id]
-                if not worker.has_work:
-                    worker.clock.progress()
-            case Preparing(device):
-                worker.clock.progress(is_preparing=True)
-                self._ladder.resolve(device)
-            case Ready(device):
-                worker.clock.progress()
-                worker.is_ready, self.device = True, device
-                if not self.loaded.done():
-                    self.loaded.set_result(event)
             case Recovered(id, incident) if id in self._open:
-                worker.clock.progress()
                 reports.log_incident(incident)
                 self._open[id].append(Chunk(incident=incident))
             case Fault():
@@ -257,6 +205,17 @@ class Supervisor:
             case Unloadable(message):  # To try again would only fail again.
                 self._stop_worker()
                 self._end_all(message)
+
+    def _deliver(self, event: Decoded) -> None:
+        self._ladder.progressed(event.id, time.monotonic())
+        if transcript := self._open.get(event.id):
+            if event.chunk.incident:
+                reports.log_incident(event.chunk.incident)
+            with transcript.lock:  # Whoever sees the last chunk sees the end too.
+                transcript.append(event.chunk, event.logprobs)
+                if event.finish_reason:
+                    transcript.end(event.finish_reason)
+                    self._ladder.completed(transcript.submitted)
 
     # Recovery.
 

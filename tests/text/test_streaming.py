@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 from mlx_runner.text.streaming import ReplyReader, Scanner, Thinking
 
 

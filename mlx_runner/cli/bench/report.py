@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from mlx_runner.cli.bench.limits import Limits
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 from mlx_runner.units import format_bytes
 
 RATE = "tokens/s"

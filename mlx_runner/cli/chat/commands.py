@@ -18,8 +18,8 @@ from mlx_runner.cli.chat.session import Session
 from mlx_runner.cli.chat.status import describe
 from mlx_runner.errors import RequestError
 from mlx_runner.images.sources import part_for
+from mlx_runner.printable import printable
 from mlx_runner.text.messages import Part
-from mlx_runner.text.printable import printable
 
 Action = Callable[[Session, str], None]
 

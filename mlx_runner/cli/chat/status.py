@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 from rich.cells import cell_len
 
+from mlx_runner.printable import printable
 from mlx_runner.results import Usage
-from mlx_runner.text.printable import printable
 
 
 @dataclass(frozen=True)

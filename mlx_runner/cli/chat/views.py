@@ -12,7 +12,7 @@ from mlx_runner.cli import terminal
 from mlx_runner.cli.chat.markdown import MarkdownStream
 from mlx_runner.cli.chat.screen import Screen
 from mlx_runner.cli.chat.status import Status
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 
 
 class View(ABC):

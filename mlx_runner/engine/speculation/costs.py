@@ -61,10 +61,8 @@ class StepCosts:
         if not self._plain.samples or self._step - self._plain.step >= STEPS_BETWEEN_PLAIN:
             return []
         known = self._known()
-        most = min(
-            most, 2 * (max(known) + self._sequences)
-        )  # A try may be costly, so feel the way.
-        ranked = sorted(offers, key=lambda offer: -offer.chance)[:most]
+        next_try = 2 * (max(known) + self._sequences)  # One may be costly, so feel the way.
+        ranked = sorted(offers, key=lambda offer: -offer.chance)[: min(most, next_try)]
         if not ranked:
             return []
         tokens = 1 + np.cumsum([offer.chance for offer in ranked]) / self._sequences

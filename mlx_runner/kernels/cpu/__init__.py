@@ -114,10 +114,8 @@ class CpuKernels(Kernels):
         self, queries: Array, keys: Array, values: Array, decay: Array, beta: Array, memory: Array
     ) -> tuple[Array, Array]:
         (_, tokens, heads, value_size), (key_heads, key_size) = values.shape, keys.shape[2:]
-        out, new_memory = (
-            np.empty((tokens, 1, heads, value_size), np.float32),
-            np.empty_like(memory),
-        )
+        out = np.empty((tokens, 1, heads, value_size), np.float32)
+        new_memory = np.empty_like(memory)
         recurrence.delta_rule(
             heads,
             *map(packed, (queries, keys, values, decay, beta)),

@@ -225,9 +225,8 @@ def attend_tiled(
             add_outer_products(scores + key * TILE_TOKENS, rows, 1, tile, size)
 
         for part, peak, weight_sum in zip(parts, peaks, weight_sums, strict=True):
-            positions = constants(range(part, part + LANES)) + (start + first).convert(
-                "trunc", WORD
-            )
+            lanes = constants(range(part, part + LANES))
+            positions = lanes + (start + first).convert("trunc", WORD)
             old_peak = peak.value
             for key in loop(count):
                 is_future = positions < (top + key).convert("trunc", WORD)

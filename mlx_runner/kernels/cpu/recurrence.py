@@ -73,9 +73,8 @@ def delta_rule(
             for row in loop(key_size):
                 kept = decay[here * key_size + row if decay_per_channel else here]
                 key_entry, query_entry = key[row], query[row]
-                for (column, lanes), surprise, running in zip(
-                    parts, surprises, output, strict=True
-                ):
+                columns = zip(parts, surprises, output, strict=True)
+                for (column, lanes), surprise, running in columns:
                     cell = row * value_size + column
                     updated = source.load(cell, lanes) * kept + surprise * key_entry
                     memory.store(cell, updated, lanes)

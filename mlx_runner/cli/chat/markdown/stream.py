@@ -13,7 +13,7 @@ from mlx_runner.cli.chat.markdown.code import CodeBlock
 from mlx_runner.cli.chat.markdown.inline import safe_cut
 from mlx_runner.cli.chat.markdown.prose import Layout, lay_out
 from mlx_runner.cli.chat.markdown.table import Table, is_table_row
-from mlx_runner.text.printable import printable
+from mlx_runner.printable import printable
 
 LONGEST_DRAFT = 800  # Characters. The front of a longer line is settled before the line ends.
 RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")

@@ -8,10 +8,10 @@ not if the prefix cache has covered it.
 import time
 from collections.abc import Callable
 
-from mlx_runner.engine.look import Look
 from mlx_runner.engine.scheduler import Scheduler
 from mlx_runner.engine.sequence import Sequence
-from mlx_runner.engine.tower import LazyTower
+from mlx_runner.engine.vision.look import Look
+from mlx_runner.engine.vision.tower import LazyTower
 from mlx_runner.errors import LoadError
 from mlx_runner.images.picture import Picture
 from mlx_runner.models.state import Inlay
