@@ -193,6 +193,7 @@ class Engine:
 
     def _make_room(self) -> None:
         """The plan fitted, but the machine did not. Any state may be half written, so all goes."""
+        self.kernels.drain()  # Or a step that ran ahead would report the same shortage again.
         scheduler, memory = self.scheduler, self.scheduler.memory
         chunk = max(memory.chunk // 4, SMALLEST_CHUNK)
         scheduler.memory = replace(memory, chunk=chunk, state=scheduler.reserved // 2)

@@ -12,7 +12,7 @@ MOST_SNAPSHOTS = 2  # That a running sequence holds.
 LIVE_ACTIVATIONS = 12  # Arrays of the widest kind that a step may hold at once, generously.
 LIVE_LOGITS = 8  # Copies of a row of logits while it is sampled.
 MOST_SCRATCH = 1 << 30
-MOST_BUFFER_CACHE = 256 << 20
+AMPLE_BUFFER_CACHE = 256 << 20  # Unless a step's scratch is larger: all of that should be reused.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,8 @@ class MemoryPlan:
         per_score = 2 * 4 * layout.heads_with_scores  # The scores, and their softmax.
         wanted = chunk * (per_token + per_score * context)
         scratch = max(min(wanted, spare // 4, MOST_SCRATCH), per_token)
-        buffer_cache = min(spare // 8, MOST_BUFFER_CACHE) if layout.kernels.queues_work else 0
+        reusable = max(scratch, AMPLE_BUFFER_CACHE) if layout.kernels.queues_work else 0
+        buffer_cache = min(spare // 8, reusable)
         state = spare - scratch - buffer_cache
         # A step reads the old carries while it makes the new ones.
         per_sequence = (2 + MOST_SNAPSHOTS) * layout.carry_bytes + LIVE_LOGITS * 4 * vocab_size

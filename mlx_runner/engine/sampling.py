@@ -21,6 +21,7 @@ from mlx_runner.options import Options
 # then the model knows no other way on, and to force one would give noise.
 CLEAR_ALTERNATIVE = 0.03
 COLDEST = 1e-5  # Any temperature below this is greedy.
+BLOCK = 128  # Tokens. It divides the published vocabularies' sizes.
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,13 @@ class Sampler:
         return token, shifted[token] - xp.log(xp.exp(shifted).sum())
 
     def _top(self, scores: Array, count: int) -> Array:
-        return self.xp.argpartition(scores, -count)[-count:]
+        """On Metal a partition is a whole sort. But the best scores lie in the best blocks."""
+        xp, size = self.xp, math.gcd(len(scores), BLOCK)
+        if 4 * count * BLOCK > len(scores):
+            return xp.argpartition(scores, -count)[-count:]
+        blocks = xp.argpartition(scores.reshape(-1, size).max(axis=1), -count)[-count:]
+        tokens = (blocks[:, None] * size + xp.arange(size, dtype=blocks.dtype)).reshape(-1)
+        return tokens[xp.argpartition(scores[tokens], -count)[-count:]]
 
     def _replaced(self, scores: Array, tokens: Array, values: Array) -> Array:
         copy = self.xp.array(scores)

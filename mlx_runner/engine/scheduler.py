@@ -83,7 +83,8 @@ class Scheduler(Generic[Job]):
         work = [(job, 1) for job, want in wants.items() if want == 1]
         prefilling = sorted((job for job in wants if wants[job] > 1), key=wants.__getitem__)
         if prefilling:
-            left = self.memory.tokens_per_step(max(len(job.tokens) for job in prefilling))
+            reach = max(job.computed + min(wants[job], self.memory.chunk) for job in prefilling)
+            left = self.memory.tokens_per_step(reach)
             left //= SHARE_WHILE_DECODING if work else 1
             for served, job in enumerate(prefilling):
                 count = max(1, min(wants[job], left // (len(prefilling) - served)))

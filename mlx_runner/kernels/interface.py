@@ -177,6 +177,9 @@ class Kernels(ABC):
     def wait(self, *arrays: Any) -> None:  # noqa: B027
         """Return once the arrays are computed."""
 
+    def drain(self) -> None:  # noqa: B027
+        """Wait for the work that is under way, and drop its error."""
+
     def keep_resident(self, nbytes: int) -> None:  # noqa: B027
         """Ask the system not to page out up to this much."""
 

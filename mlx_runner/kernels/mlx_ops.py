@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any, cast
@@ -17,7 +18,7 @@ from mlx_runner.kernels.mlx_weights import Matrix, ShortConvolution, SideBySide,
 # Each number of tokens is traced anew. In larger steps the host's time does not matter.
 MOST_TRACED_TOKENS = 16
 # At other sizes, prefill attention on Metal may take MLX's unfused path.
-FUSED_HEAD_SIZES = (64, 80, 128)
+FUSED_HEAD_SIZES = (64, 72, 80, 96, 128)
 
 
 class MlxKernels(Kernels):
@@ -31,8 +32,8 @@ class MlxKernels(Kernels):
             mx.disable_compile()  # There it would run a C++ compiler for every new shape.
         self.dtype = getattr(mx, dtype)
         self.itemsize = self.dtype.size
-        # macOS kills a command buffer that runs for long, so even the GPU takes modest chunks.
-        self.prefill_chunk = 512 if self.on_gpu else 64
+        # Experts need many rows each. A wide model gets fewer, by the limit on a step's scratch.
+        self.prefill_chunk = 2048 if self.on_gpu else 64
 
     def array(self, values: NDArray[np.float32], dtype: Any = None) -> Array:
         array = mx.array(values).astype(dtype or self.dtype)
@@ -57,7 +58,11 @@ class MlxKernels(Kernels):
         return x.reshape(len(x), -1, 1, size)
 
     def split(self, x: Array, cuts: Sequence[int], axis: int) -> Sequence[Array]:
-        return list(mx.split(x, list(cuts), axis)) if cuts else [x]
+        parts = list(mx.split(x, list(cuts), axis)) if cuts else [x]
+        if axis == 0 and max(map(len, parts)) > MOST_TRACED_TOKENS:
+            # A lone token lives on in a convolution's tail. As a view it would hold all of `x`.
+            return [mx.contiguous(part) if len(part) == 1 else part for part in parts]
+        return parts
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
         return mx.fast.rms_norm(x, weight, eps)
@@ -146,6 +151,10 @@ class MlxKernels(Kernels):
     def wait(self, *arrays: Any) -> None:
         mx.eval(*arrays)
 
+    def drain(self) -> None:
+        with suppress(RuntimeError):
+            mx.synchronize()
+
     def keep_resident(self, nbytes: int) -> None:
         if self.on_gpu:
             mx.set_wired_limit(min(nbytes, recommended_working_set()))
@@ -156,7 +165,8 @@ class MlxKernels(Kernels):
 
 
 def has_metal() -> bool:
-    return mx.metal.is_available()
+    """MLX's build for macOS always has Metal, but a sandbox or a VM may have no GPU."""
+    return mx.metal.is_available() and mx.device_count(mx.gpu) > 0
 
 
 def recommended_working_set() -> int:

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+import mlx.core as mx
 import pytest
 
 from mlx_runner.checkpoints.locate import locate
@@ -181,3 +182,21 @@ def test_the_mlx_set_queues_the_next_step_before_it_reads_a_token():
     (sequence,) = harness.engine.scheduler.running
     assert [type(event).__name__ for event in harness.events[-2:]] == ["Stepping", "Decoded"]
     assert sequence.computed == len(sequence.tokens)
+
+
+def test_a_token_that_shares_a_step_keeps_nothing_of_the_others_alive():
+    model, _ = loaded("qwen", "mlx-cpu")
+
+    def held_after(company):
+        own, other = State(model.layout), State(model.layout)
+        own.reserve(1)
+        other.reserve(company)
+        before = mx.get_active_memory()
+        model(mx.arange(1 + company) % 300, [(own, 1), (other, company)], [])
+        mx.eval(own.carries)
+        del other
+        own.histories.clear()
+        mx.synchronize()
+        return mx.get_active_memory() - before
+
+    assert held_after(400) < 4 * held_after(20)

@@ -94,3 +94,13 @@ def test_a_ban_holds_only_where_the_model_has_another_way(draw):
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_k": 2, "top_p": 0.5}])
 def test_logits_that_are_not_finite_are_noticed(draw, bad, options):
     assert not draw([1, bad, 2], **options).is_finite.item()
+
+
+@pytest.mark.parametrize("size", [49_152, 32_064, 32_001])
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_likeliest_of_a_large_vocabulary_are_found(draw, size, clustered):
+    logits = np.random.default_rng(size).permutation(size) / 1000
+    if clustered:
+        logits = np.sort(logits)
+    wanted = np.argsort(-logits)[:20].tolist()
+    assert list(draw(logits, top_k=20, logprobs=20).logprobs()) == wanted

@@ -1,5 +1,7 @@
 """The scheduler and the prefix cache are integer bookkeeping, so no weights are needed."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from mlx_runner.engine.memory import MemoryPlan
@@ -51,6 +53,17 @@ def test_a_long_prefill_is_chunked_while_others_decode():
     assert step(scheduler) == {short: 1, long: 16}
     scheduler.remove(short)
     assert step(scheduler) == {long: 64}
+
+
+def test_chunks_shrink_only_as_attention_grows():
+    job = Job(5000)
+    scheduler = scheduler_for(job)
+    scheduler.memory = replace(scheduler.memory, scratch=64_000, scratch_per_score=1)
+    chunks = []
+    while job.computed < 5000:
+        chunks.append(step(scheduler)[job])
+        assert chunks[-1] * job.computed <= 64_000
+    assert chunks[:15] == [64] * 15
 
 
 def test_pressure_evicts_the_cache_then_queues():

@@ -11,7 +11,7 @@ from mlx_runner.checkpoints.locate import locate
 from mlx_runner.checkpoints.safetensors import read_tensors
 from mlx_runner.checkpoints.tensor import Tensor
 from mlx_runner.checkpoints.writing import write_safetensors
-from mlx_runner.engine import viewer
+from mlx_runner.engine.vision import viewer
 from mlx_runner.protocol import Decoded, Looked, Refused
 from tests.seeing import (
     IMAGES,

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ VARIANTS = {
 }
 PROMPTS = [list(range(10, 34)), [40, 41]]  # They run as one batch.
 EVERY_TOKEN = 1_000_000
-DRILL_TOKENS = 150
+DRILL_TOKENS = 50  # That are read after the recovery.
 
 
 def compare_all(scratch: Path, device: str) -> Iterator[Check]:
@@ -81,22 +82,24 @@ def _differences(ours: mlx_runner.Reply, theirs: mlx_runner.Reply) -> Iterator[f
 
 def drill_stalls(scratch: Path, device: Any) -> Check:
     """Freeze our own worker twice in one reply. It should restart, then fall back."""
-    name, folder = (
-        "stall and recovery",
-        write_random_model(scratch / "drill", SMALL["llama"], "float32"),
-    )
-    options: Any = {"max_tokens": DRILL_TOKENS, "temperature": 0}
-    options["watchdog"] = mlx_runner.Watchdog(stall_timeout=2, on_loop="ignore")
+    name = "stall and recovery"
+    folder = write_random_model(scratch / "drill", SMALL["llama"], "float32")
+    watchdog = mlx_runner.Watchdog(stall_timeout=2, on_loop="ignore")
     try:
-        with mlx_runner.load(folder, device=device) as model:
-            undisturbed = model.complete(PROMPTS[0], **options).result()
-            stream = model.complete(PROMPTS[0], **options)
+        with mlx_runner.load(folder, device=device, watchdog=watchdog) as model:
+            model.complete(PROMPTS[0], max_tokens=DRILL_TOKENS).result()  # Metal compiles.
+            # With no limit, so that a fast GPU cannot finish before it is frozen.
+            stream = model.complete(PROMPTS[0], temperature=0)
             for _ in range(2):
                 next((chunk for chunk in stream if chunk.tokens), None)
                 for worker in psutil.Process().children():
                     worker.suspend()
                 next((chunk for chunk in stream if chunk.incident), None)
+            list(islice(stream, DRILL_TOKENS))
+            stream.close()
             reply = stream.result()
+            length = len(reply.tokens)
+            undisturbed = model.complete(PROMPTS[0], temperature=0, max_tokens=length).result()
     except mlx_runner.Error as error:
         return Check(name, False, str(error))
     actions = [incident.action for incident in reply.incidents]

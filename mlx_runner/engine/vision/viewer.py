@@ -89,6 +89,6 @@ class Viewer:
         look, until = sequence.look, time.monotonic() + TURN_SECONDS
         self._send(Stepping(MARGIN * look.slowest) if look.is_timed else Preparing())
         look.advance()
-        while look.embeddings is None and time.monotonic() < until:
+        while look.embeddings is None and (look.done == look.total or time.monotonic() < until):
             look.advance()
         return self._send(Looked(sequence.id, look.done, look.total))
