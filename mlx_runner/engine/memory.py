@@ -12,6 +12,7 @@ MOST_SNAPSHOTS = 2  # That a running sequence holds.
 LIVE_ACTIVATIONS = 12  # Arrays of the widest kind that a step may hold at once, generously.
 LIVE_LOGITS = 8  # Copies of a row of logits while it is sampled.
 MOST_SCRATCH = 1 << 30
+MOST_PAIRS = 1 << 25  # Of a query and a key. macOS kills a GPU kernel that runs for long.
 AMPLE_BUFFER_CACHE = 256 << 20  # Unless a step's scratch is larger: all of that should be reused.
 
 
@@ -83,9 +84,10 @@ class MemoryPlan:
         return bisect_right(range(1, self.context + 1), self.state, key=self.sequence_bytes)
 
     def tokens_per_step(self, length: int) -> int:
-        """How many tokens the scratch allows at once, in a sequence of `length`."""
+        """How many tokens a step may take at once, in a sequence of `length`."""
         each = self.scratch_per_token + self.scratch_per_score * length
-        return max(1, min(self.chunk, self.scratch // each)) if each else self.chunk
+        fitting = self.scratch // each if each else self.chunk
+        return max(1, min(self.chunk, fitting, MOST_PAIRS // length))
 
     def checked_per_step(self, length: int) -> int:
         """The same for a step with drafts, in which every token gets its logits."""

@@ -95,6 +95,7 @@ def test_scratch_shrinks_the_chunk_as_the_context_grows():
         10**6, 512, 0, 1, 0, scratch=10**6, scratch_per_token=10, scratch_per_score=1
     )
     assert [memory.tokens_per_step(n) for n in (90, 9990, 10**7)] == [512, 100, 1]
+    assert replace(memory, scratch_per_score=0).tokens_per_step(1 << 18) == 128
 
 
 def test_history_resumes_anywhere_and_carries_only_at_snapshots():
