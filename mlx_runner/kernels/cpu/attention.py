@@ -209,9 +209,10 @@ def attend_tiled(
     fill_tile(tile, queries + head * size, first, tokens, heads * size, size)
     clear(result, padded_size * TILE_TOKENS)
 
-    def scale_result(part: int, factor: Value) -> None:
-        for offset in loop(value_size * TILE_TOKENS, start=part, step=TILE_TOKENS):
-            result.store(offset, result.load(offset) * factor)
+    def scale_result(factors: list[Value]) -> None:
+        for row in loop(value_size * TILE_TOKENS, step=TILE_TOKENS):
+            for part, factor in zip(parts, factors, strict=True):
+                result.store(row + part, result.load(row + part) * factor)
 
     def add_values(top: Value, count: Value, column: Value, columns: int) -> None:
         rows = [values + (top * value_stride + column + i) for i in range(columns)]
@@ -224,19 +225,23 @@ def attend_tiled(
             rows = [keys + minimum(top + key + i, length - 1) * size for i in range(TILE_ROWS)]
             add_outer_products(scores + key * TILE_TOKENS, rows, 1, tile, size)
 
-        for part, peak, weight_sum in zip(parts, peaks, weight_sums, strict=True):
-            lanes = constants(range(part, part + LANES))
-            positions = lanes + (start + first).convert("trunc", WORD)
-            old_peak = peak.value
-            for key in loop(count):
-                is_future = positions < (top + key).convert("trunc", WORD)
+        old_peaks = [peak.value for peak in peaks]
+        for key in loop(count):
+            ahead = (top + key - start - first).convert("trunc", WORD)  # Of the tile's first token.
+            for part, peak in zip(parts, peaks, strict=True):
+                is_future = constants(range(part, part + LANES)) < ahead
                 score = where(is_future, HIDDEN, scores.load(key * TILE_TOKENS + part) * scale)
                 scores.store(key * TILE_TOKENS + part, score)
                 peak.value = maximum(peak.value, score)
-            shrink = exp(old_peak - peak.value)
-            scale_result(part, shrink)
+        shrinks = [exp(old - peak.value) for old, peak in zip(old_peaks, peaks, strict=True)]
+        scale_result(shrinks)
+        for weight_sum, shrink in zip(weight_sums, shrinks, strict=True):
             weight_sum.value *= shrink
-            for key in loop(count):
+        for key in loop(count):
+            # A long history is in no near cache, and memory is idle during this loop.
+            (keys + (top + KEY_BLOCK + key) * size).prefetch(4 * size)
+            (values + (top + key) * value_stride).prefetch(4 * value_size)
+            for part, peak, weight_sum in zip(parts, peaks, weight_sums, strict=True):
                 weights = exp(scores.load(key * TILE_TOKENS + part) - peak.value)
                 scores.store(key * TILE_TOKENS + part, weights)
                 weight_sum.value += weights
@@ -246,8 +251,7 @@ def attend_tiled(
             add_values(top, count, column, TILE_ROWS)
         add_values(top, count, integer(whole), value_size - whole)
 
-    for part, weight_sum in zip(parts, weight_sums, strict=True):
-        scale_result(part, 1.0 / weight_sum.value)
+    scale_result([1.0 / weight_sum.value for weight_sum in weight_sums])
     rows_out = out + (first * heads + head) * value_size
     empty_tile(
         rows_out, heads * value_size, tokens - first, result, integer(value_size), padded_size
