@@ -25,6 +25,7 @@ from mlx_runner.kernels.cpu.language import (
 # The accumulators of an outer product fill about three quarters of the vector registers.
 TILE_ROWS, TILE_VECTORS = (12, 2) if HOST.wide_registers else (6, 1)
 TILE_TOKENS = TILE_VECTORS * LANES
+PREFETCH_STEPS = 24
 
 
 def minimum(a: Value, b: Operand) -> Value:
@@ -127,6 +128,7 @@ def add_outer_products(
         for row in range(len(rows))
     ]
     for step in loop(steps):
+        (tile + (step + PREFETCH_STEPS) * TILE_TOKENS).prefetch(4 * TILE_TOKENS)
         tokens = [tile.load(step * TILE_TOKENS + part * LANES) for part in range(TILE_VECTORS)]
         for row, row_sums in zip(rows, sums, strict=True):
             weight = row[step * row_step]
