@@ -76,10 +76,20 @@ def test_only_wide_products_round_their_inputs_and_only_slightly(normal, width, 
     assert np.std(found - wanted) < error * np.std(wanted)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_an_outlier_does_not_drown_its_neighbours(normal, bits):
+    tensor, weights = quantized_by_mlx(normal(50, 1024), bits, 64)
+    ordinary = normal(9, 1024)
+    x = ordinary.copy()
+    x[::2, 70], x[:, 700] = 200, -90
+    found = kernels_for("cpu", "float32").linear([tensor])(x)
+    assert np.std(found - x @ weights.T) < 0.007 * np.std(ordinary @ weights.T)
+
+
 def test_a_rounded_token_is_the_same_in_any_company(normal):
     matrix = kernels_for("cpu", "float32").linear([quantized_by_mlx(normal(50, 640), 8, 32)[0]])
     x = normal(70, 640)
-    x[3], x[4, 100], x[5, 7] = 0, np.nan, np.inf
+    x[3], x[4, 100], x[5, 7], x[6::3, 40] = 0, np.nan, np.inf, 50
     together = matrix(x)
     np.testing.assert_array_equal(together, np.concatenate([matrix(row[None]) for row in x]))
     assert not together[3].any()

@@ -3,6 +3,9 @@
 The input is first rounded to signed bytes, with a scale for each run of 32. A run's part of a
 product is then `sum(code * byte) * scale * input scale + bias * sum(input)`.
 
+A few channels of a real model are far larger than the rest, and the scale that they force on their
+runs causes most of the error. What rounding leaves of such a run is therefore rounded and added too.
+
 One kernel serves any number of tokens, so a token's result never depends on its company.
 """
 
@@ -16,22 +19,26 @@ from mlx_runner.kernels.cpu.kernel import kernel
 from mlx_runner.kernels.cpu.language import (
     BYTE,
     FLOAT,
+    INT,
     LANES,
     WORD,
     Floats,
     Ints,
     Pointer,
     Value,
+    Variable,
     constants,
     integer,
     loop,
     vector_of,
+    when,
 )
 from mlx_runner.kernels.cpu.products import BLOCK_ROWS, FIRST_OUTPUT, ROW_COUNT, find_task
 from mlx_runner.kernels.cpu.strips import RUN, STRIP_ROWS, Form, Group, read_runs
 
-# A rounded run takes the room of 12 floats: its 32 bytes, then these. Runs lie as [run, token].
-INPUT_SCALE, SUM, HALF_SUMS, ROUNDED_RUN = 8, 9, 10, 12
+# A rounded run takes the room of 13 floats: its 32 bytes, then these.
+INPUT_SCALE, SUM, HALF_SUMS, EXCESS, ROUNDED_RUN = 8, 9, 10, 12, 13
+OUTLIER = 2.5  # Times the token's usual scale. About one run in twelve passes it.
 
 TOKENS_AT_ONCE = 64  # Their sums stay in the first-level cache, and their inputs in the second.
 PREFETCH_BYTES = 2048
@@ -39,16 +46,39 @@ PREFETCH_BYTES = 2048
 
 @kernel
 def round_tokens(token: Value, x: Floats, tokens: Value, width: Value, out: Floats) -> None:
-    for run in loop(width // RUN):
-        halves = [x.load(token * width + run * RUN + offset) for offset in (0, LANES)]
-        # Compared as integers, a NaN is the largest of all, and so lives on in the scale.
-        sizes = [half.view(WORD) & 0x7FFFFFFF for half in halves]
-        scale = maximum(largest(maximum(*sizes)).convert("bitcast", FLOAT) / LARGEST_INPUT, 1e-30)
-        steps = [rint(half * (1.0 / scale)) for half in halves]
-        sums = [total(half) * scale for half in steps]
+    """`out` is [2, run, token]: the rounded runs, and then what is left of those with outliers."""
+
+    def halves_of(run: Value) -> list[Value]:
+        return [x.load(token * width + run * RUN + offset) for offset in (0, LANES)]
+
+    runs, bits = width // RUN, Variable(integer(0))
+    for run in loop(runs):
+        bits.value += _scale_for(halves_of(run)).convert("bitcast", WORD).convert("zext", INT)
+    # A float's bits are close to its logarithm, so this is a geometric mean.
+    usual = (bits.value // runs).convert("trunc", WORD).convert("bitcast", FLOAT)
+
+    for run in loop(runs):
         rounded = out + (run * tokens + token) * ROUNDED_RUN
-        rounded[0] = steps[0].pick(range(RUN), steps[1]).convert("fptosi", BYTE)
-        rounded[INPUT_SCALE] = vector_of([scale, sums[0] + sums[1], *sums])
+        rest = _round(halves_of(run), rounded)
+        rounded[EXCESS] = rounded[INPUT_SCALE] - OUTLIER * usual
+        with when(rounded[EXCESS] > 0.0):
+            _round(rest, rounded + runs * tokens * ROUNDED_RUN)
+
+
+def _scale_for(halves: Sequence[Value]) -> Value:
+    # Compared as integers, a NaN is the largest of all, and so lives on in the scale.
+    sizes = [half.view(WORD) & 0x7FFFFFFF for half in halves]
+    return maximum(largest(maximum(*sizes)).convert("bitcast", FLOAT) / LARGEST_INPUT, 1e-30)
+
+
+def _round(halves: Sequence[Value], rounded: Floats) -> list[Value]:
+    """Returns what the rounding has left out."""
+    scale = _scale_for(halves)
+    steps = [rint(half * (1.0 / scale)) for half in halves]
+    sums = [total(half) * scale for half in steps]
+    rounded[0] = steps[0].pick(range(RUN), steps[1]).convert("fptosi", BYTE)
+    rounded[INPUT_SCALE] = vector_of([scale, sums[0] + sums[1], *sums])
+    return [half - whole * scale for half, whole in zip(halves, steps, strict=True)]
 
 
 @kernel
@@ -85,6 +115,10 @@ def strip_products(
                     if rounded:
                         inputs = x + (run * tokens + first + token) * ROUNDED_RUN
                         running[0] = _add_rounded(before, groups, inputs, form.bits)
+                        with when(inputs[EXCESS] > 0.0):
+                            rest = inputs + width // RUN * tokens * ROUNDED_RUN
+                            before = running.read(FLOAT, STRIP_ROWS)
+                            running[0] = _add_rounded(before, groups, rest, form.bits)
                     else:
                         inputs = x + ((first + token) * width + run * RUN)
                         running[0] = _add_exact(before, groups, inputs)

@@ -87,7 +87,7 @@ class StripTable:
     def multiply(self, jobs: Int64, x: Float32, out: Float32) -> None:
         tokens, width = x.shape
         if rounded := width >= ROUND_FROM:
-            exact, x = x, np.empty(tokens * width // RUN * ROUNDED_RUN, np.float32)
+            exact, x = x, np.empty((2, width // RUN, tokens, ROUNDED_RUN), np.float32)
             round_tokens(tokens, exact, tokens, width, x)
         strip_products(
             *(len(jobs) * self._blocks, self._table, self._blocks, jobs),
