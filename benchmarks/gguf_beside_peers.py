@@ -37,6 +37,7 @@ PASSAGE = (
     "moved his sheep to the hill behind the house and waited for the rain to stop. When it did, "
     "three days later, he walked down to see what was left of the barley."
 )
+TEXTS = {"the passage": PASSAGE, "the code": Path(argparse.__file__).read_text()}
 
 
 def compare_replies(server, name: str) -> None:
@@ -62,9 +63,9 @@ def compare_replies(server, name: str) -> None:
                     )
 
 
-def perplexity(source: Path, device: str) -> float:
+def perplexity(text: str, source: Path, device: str) -> float:
     checkpoint = locate(source)
-    tokens = Prompter(checkpoint).encode(PASSAGE)
+    tokens = Prompter(checkpoint).encode(text)[:512]
     model, *_ = load_model(Load(checkpoint, device, 512, None))
     xp, state, count = model.kernels.xp, State(model.layout), len(tokens) - 1
     state.reserve(count)
@@ -107,8 +108,9 @@ def main() -> None:
                 server.create(f"{name}-float32", f"FROM {twin}")
                 compare_replies(server, name)
                 runs = (twin, "cpu"), (path, "cpu"), (path, "mlx-cpu")
-                figures = (f"{perplexity(*run):.3f}" for run in runs)
-                print(f"{name} perplexity in float32, on cpu, on mlx-cpu:", *figures)
+                for label, text in TEXTS.items():
+                    figures = (f"{perplexity(text, *run):.3f}" for run in runs)
+                    print(f"{name} perplexity of {label} in float32, on cpu, on mlx-cpu:", *figures)
         vocabulary = {key: value for key, value in metadata.items() if "tokenizer.ggml" in key}
         vocabulary.pop("tokenizer.ggml.add_bos_token", None)  # Each rule has a default of its own.
         for pre in SPLITTINGS:

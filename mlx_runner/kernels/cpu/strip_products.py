@@ -4,7 +4,7 @@ The input is first rounded to signed bytes, with a scale for each run of 32. A r
 product is then `sum(code * byte) * scale * input scale + bias * sum(input)`.
 
 A few channels of a real model are far larger than the rest, and the scale that they force on their
-runs causes most of the error. What rounding leaves of such a run is therefore rounded and added too.
+runs causes most of the error. What rounding leaves of such a run is rounded and added too.
 
 One kernel serves any number of tokens, so a token's result never depends on its company.
 """
