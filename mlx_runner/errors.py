@@ -11,6 +11,10 @@ class LoadError(Error):
     """The model could not be found, read or started."""
 
 
+class UnsuitableDraftError(LoadError):
+    """The draft model has another tokenizer. The model itself may well load."""
+
+
 class RequestError(Error, ValueError):
     """The request was refused before any work. The model is unharmed."""
 

@@ -1,11 +1,13 @@
 """`load`: from a model's name to a model that is ready."""
 
 import os
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 from mlx_runner import checks
+from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.locate import locate
-from mlx_runner.errors import LoadError, RequestError
+from mlx_runner.errors import LoadError, RequestError, UnsuitableDraftError
 from mlx_runner.model import Model
 from mlx_runner.options import CHECKS, Recommended
 from mlx_runner.protocol import Language, Load
@@ -58,7 +60,7 @@ def load(
         raise LoadError(f"context is {context}, but this model was made for at most {trained}.")
     context = context or trained
 
-    draft = speculate if isinstance(speculate, bool) else locate(speculate)
+    draft = speculate if isinstance(speculate, bool) else locate_draft(speculate)
     order = Load(checkpoint, device, context, memory_limit, draft)
     supervisor = Supervisor(order, watchdog, fallback)
     try:
@@ -68,9 +70,8 @@ def load(
         vocabulary = prompter.tokenizer.vocabulary
         drafted = None if isinstance(draft, bool) else Prompter(draft).tokenizer.vocabulary
         if drafted and not vocabulary.agrees_with(drafted):
-            raise LoadError(
-                f"{speculate} cannot draft for {source}: they have different tokenizers. "
-                "Use a smaller model of the same family."
+            raise UnsuitableDraftError(
+                f"{speculate} cannot draft for {source}: they have different tokenizers."
             )
         supervisor.teach(Language(vocabulary, prompter.end_tokens, prompter.closing_tokens))
         supervisor.loaded.result()
@@ -78,3 +79,21 @@ def load(
         supervisor.close()
         raise
     return Model(os.fspath(source), supervisor, prompter, recommended, context, watchdog)
+
+
+def load_any_family(
+    source: str | os.PathLike[str], settings: dict[str, Any], tell: Callable[[str], None]
+) -> Model:
+    """For front ends whose settings serve many models, of which a draft model suits only some."""
+    try:
+        return load(source, **settings)
+    except UnsuitableDraftError as error:
+        tell(f"{error} It runs without that draft model.")
+    return load(source, **{name: value for name, value in settings.items() if name != "speculate"})
+
+
+def locate_draft(source: str | os.PathLike[str]) -> Checkpoint:
+    try:
+        return locate(source)
+    except LoadError as error:
+        raise LoadError(f"speculate should be true, false or a draft model. {error}") from None

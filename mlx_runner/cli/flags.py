@@ -38,7 +38,10 @@ def parse_format(text: str) -> Any:
 
 
 def parse_speculate(text: str) -> bool | str:
-    return {"true": True, "false": False}.get(text.lower(), text)
+    try:
+        return bool(click.BOOL(text))
+    except click.BadParameter:
+        return text
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -67,6 +70,7 @@ loading = _all_of(
         metavar="true|false|MODEL",
         help="Check guessed tokens several at a time, where it pays. MODEL is a draft model.",
     ),
+    click.option("--no-speculate", is_flag=True, default=None, help="As --speculate false."),
 )
 
 formatting = click.option(
@@ -122,6 +126,8 @@ class Settings:
             return {name: given.pop(name) for name in names if name in given}
 
         watchdog = mlx_runner.Watchdog(**take(*(f.name for f in fields(mlx_runner.Watchdog))))
+        if given.pop("no_speculate", False):
+            given["speculate"] = False
         load = take("device", "context", "memory_limit", "fallback", "speculate")
         load["watchdog"] = watchdog
         system = given.pop("system", None)

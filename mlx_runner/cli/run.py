@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from rich.text import Text
 import mlx_runner
 from mlx_runner.cli import terminal
 from mlx_runner.cli.flags import Settings
-from mlx_runner.images.sources import part_for
+from mlx_runner.images.sources import IMAGE_NAME, part_for
 from mlx_runner.printable import printable
 
 
@@ -31,6 +32,8 @@ def run(
     if raw and (settings.system or images):
         flag = "--image" if images else "--system"
         raise click.UsageError(f"{flag} needs the chat template, which --raw leaves out.")
+    if images and prompt and IMAGE_NAME.search(prompt) and os.path.isfile(prompt):  # noqa: PTH113
+        raise click.UsageError(f"The prompt is the file {prompt}. Put --image before each image.")
     content = [*map(part_for, images), {"type": "text", "text": text}]  # Before a long download.
     system = [{"role": "system", "content": settings.system}] if settings.system else []
 

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from urllib.parse import unquote
 from mlx_runner.errors import RequestError
 from mlx_runner.units import format_bytes
 
+IMAGE_NAME = re.compile(r"\.(png|jpe?g|webp|hei[cf]|tiff?|gif|bmp)$", re.IGNORECASE)
 LARGEST_FILE = 256_000_000
 NOT_FETCHED = "mlx-runner never downloads an image."
 
@@ -32,6 +34,8 @@ def content_of(part: Mapping[str, Any], name: str) -> Any:
             return _read_file(path)
         case bytes() | bytearray() | memoryview() as content:
             return bytes(content)
+        case None:
+            raise RequestError(f'Give {name} under the key "image": a path, bytes or a PIL image.')
         case other:
             return other
 

@@ -22,6 +22,7 @@ ROUTES = [
     Route("/api/generate", generating.generate, methods=["POST"]),
     Route("/api/chat", generating.chat, methods=["POST"]),
     Route("/v1/models", openai.models),
+    Route("/v1/models/{name:path}", openai.model),
     Route("/v1/chat/completions", openai.chat, methods=["POST"]),
     Route("/v1/completions", openai.complete, methods=["POST"]),
 ]

@@ -1,6 +1,7 @@
 """Reading a request's JSON, within limits."""
 
 import codecs
+from itertools import groupby
 from typing import Annotated, Any, Self
 
 import pydantic
@@ -80,5 +81,6 @@ async def _content(request: Request) -> bytes:
 
 def _first_problem(error: pydantic.ValidationError) -> str:
     problem = error.errors(include_url=False, include_input=False)[0]
-    place = ".".join(map(str, problem["loc"])) or "The body"
+    # A tagged part is named twice, by its tag and by its field.
+    place = ".".join(key for key, _ in groupby(problem["loc"], str)) or "The body"
     return f"{place}: {problem['msg'].removeprefix('Value error, ')}."[:300]

@@ -12,6 +12,7 @@ import uvicorn
 from anyio import to_thread
 
 from mlx_runner import Error
+from mlx_runner.loader import locate_draft
 from mlx_runner.server.access import Access, Gate
 from mlx_runner.server.app import make_app
 from mlx_runner.server.pool import Pool
@@ -59,6 +60,8 @@ def serve(
 ) -> None:
     with _bind(host, port) as listener:
         service = Service(Shelf(models), Pool(load_settings))
+        if isinstance(draft := load_settings.get("speculate"), str):
+            locate_draft(draft)
         # From here on nothing is downloaded, even if a model is removed just as it is asked for.
         huggingface_hub.constants.HF_HUB_OFFLINE = True
 

@@ -15,6 +15,7 @@ import psutil
 from anyio import to_thread
 
 import mlx_runner
+from mlx_runner.loader import load_any_family
 from mlx_runner.server.description import describe
 from mlx_runner.server.shelf import Entry
 from mlx_runner.server.wire import log
@@ -115,7 +116,7 @@ class Pool:
         # One --context serves all the models, so for each it is only an upper limit.
         settings = dict(self._settings)
         settings["context"] = min(settings.get("context", math.inf), description.context)
-        load = partial(mlx_runner.load, entry.source, **settings)
+        load = partial(load_any_family, entry.source, settings, log.warning)
         return await to_thread.run_sync(load, abandon_on_cancel=True)
 
     async def _host(self, resident: Resident, model: mlx_runner.Model) -> None:

@@ -65,6 +65,11 @@ def _message(message: Any, place: str) -> dict[str, Any]:
         raise RequestError(f"{place} has the unknown role {role!r}. Use {', '.join(ROLES)}.")
     if message.get("content") is None and role != "assistant":
         raise RequestError(f"{place} has no content.")
+    if message.get("images"):  # Ollama's form. A template would pass over it.
+        raise RequestError(
+            f'{place} has the key "images". Put each image in its content, as a part like '
+            '{"type": "image", "image": "page.png"}.'
+        )
     # Templates test whether a key is there, so an empty one must not be.
     extras = {key: value for key, value in message.items() if value is not None and value != []}
     return extras | {"role": role, "content": _content(message.get("content"), place)}

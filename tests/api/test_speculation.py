@@ -1,8 +1,12 @@
 """`speculate`, through real workers: with grammars, the watchdog, restarts and prefix reuse."""
 
+import subprocess
+import sys
+
 import pytest
 
 import mlx_runner
+from tests.serving import Server
 from tests.support import TINY, with_head, workers
 
 REQUESTS = [
@@ -68,3 +72,35 @@ def test_an_unusable_draft_is_refused(speculate, message):
     with pytest.raises(mlx_runner.LoadError, match=message):
         mlx_runner.load(TINY / "qwen", device="cpu", speculate=speculate)
     assert not workers()
+
+
+def test_a_draft_that_does_not_fit_is_named():
+    weights = (TINY / "qwen" / "model.safetensors").stat().st_size
+    with pytest.raises(mlx_runner.LoadError, match="The draft model is too large"):
+        mlx_runner.load(TINY / "qwen", memory_limit=2 * weights, speculate=TINY / "qwen")
+
+
+def command(*arguments, lines=""):
+    line = [sys.executable, "-m", "mlx_runner", *map(str, arguments)]
+    return subprocess.run(line, input=lines, capture_output=True, text=True, timeout=120)
+
+
+def test_a_server_checks_its_draft_as_it_starts():
+    done = command("serve", "--port=0", "--speculate", TINY / "missing")
+    assert done.returncode == 1 and "or a draft model" in done.stderr
+
+
+def test_front_ends_run_another_family_without_the_draft(tmp_path):
+    with Server(tmp_path, TINY / "llama-odd", "--speculate", TINY / "qwen-4bit") as server:
+        reply = server.post("/v1/completions", model="llama-odd", prompt="a", max_tokens=2)
+        assert reply.status_code == 200 and "without that draft model" in server.log
+    switch = f"/model {TINY / 'llama-odd'}\n"
+    done = command("chat", TINY / "qwen", "--speculate", TINY / "qwen-4bit", lines=switch)
+    assert "without that draft model" in done.stderr
+    assert f"The model is {TINY / 'llama-odd'}" in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--no-speculate", "--speculate=off", "--speculate=False"])
+def test_ways_to_turn_it_off(flag):
+    done = command("bench", TINY / "qwen", "--device=cpu", "--only=speculation", flag)
+    assert done.returncode == 1 and "Skipped speculation. It is turned off." in done.stderr

@@ -96,6 +96,13 @@ def test_a_placeholder_that_is_typed_stays_text(model):
     assert model.chat(question(ODD, text=typed), max_tokens=1).result().tokens
 
 
+def test_other_libraries_forms_are_refused_and_not_passed_over(model):
+    with pytest.raises(RequestError, match='has the key "images"'):
+        model.chat([{"role": "user", "content": "What?", "images": [str(ODD)]}])
+    with pytest.raises(RequestError, match='under the key "image"'):
+        model.chat([{"role": "user", "content": [{"type": "image", "path": str(ODD)}]}])
+
+
 def test_a_refusal_says_which_image_and_spares_the_model(model):
     messages = [*question(ODD), {"role": "assistant", "content": "No"}, *question(ODD, b"GIF89a")]
     with pytest.raises(RequestError, match=r"image 2 of messages\[2\]: the image is damaged"):

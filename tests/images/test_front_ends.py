@@ -120,6 +120,24 @@ def test_paths_as_terminals_drop_them(dropped, tmp_path, monkeypatch):
     assert dropping.split(f"What's in {dropped.format(tmp_path)}?") == ["What's in", path, "?"]
 
 
+@pytest.mark.parametrize("name", [SCREENSHOT, "scan 1.pdf"])
+def test_a_path_alone_needs_no_quotes(name, tmp_path):
+    path = Path(shutil.copy(ODD, tmp_path / name))
+    assert dropping.split(f"{path} ") == [path]
+
+
+def test_a_second_image_is_not_taken_for_the_prompt():
+    done = mlx_runner("run", MODEL, "--image", ODD, TALL)
+    assert done.returncode == 2 and "Put --image before each" in done.stderr
+
+
+def test_a_piped_chat_goes_on_after_a_refused_image(tmp_path):
+    (tmp_path / "cut.png").write_bytes(ODD.read_bytes()[:200])
+    lines = ["/image cut.png", "Read it", "Hello", "/save chat.json"]
+    assert "damaged" in mlx_runner("chat", MODEL, *FLAGS, lines=lines, folder=tmp_path).stderr
+    assert json.loads((tmp_path / "chat.json").read_text())["messages"][0]["content"] == "Hello"
+
+
 def test_other_paths_stay_text(monkeypatch):
     monkeypatch.chdir(IMAGES)
     entry = f"odd.png, {__file__}, {IMAGES}/none.png, x{ODD}, /\0.png or /{'long' * 200}.png"
@@ -146,6 +164,13 @@ def test_openais_protocol(server):
     np.testing.assert_allclose(found, wanted.max(axis=1), atol=TOLERANCE)
 
 
+def test_one_model_can_be_looked_up(server):
+    models = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none").models
+    assert models.retrieve(MODEL) == models.retrieve("glm-ocr") == models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="not found"):
+        models.retrieve("owner/other")
+
+
 def test_ollamas_protocol(server):
     client, options = ollama.Client(server.url), {"temperature": 0, "num_predict": 8}
     assert "vision" in client.show("glm-ocr").capabilities
@@ -169,5 +194,8 @@ def test_the_server_takes_only_inline_data(server):
     assert "image_url" in through_openai({"type": "image", "image": str(ODD)})
     for image in (str(ODD), base64.b64encode(bytes(ODD)).decode()):
         assert "image" in refusal("/api/generate", prompt="What?", images=[image])
+    assert "not a path or a URL" in refusal("/api/generate", prompt="What?", images=["ab.png"])
+    in_ollamas_form = [{"role": "user", "content": "What?", "images": ["AAAA"]}]
+    assert "image_url part" in refusal("/v1/chat/completions", messages=in_ollamas_form)
     page = as_part(IMAGES / "page.jpg")["image_url"]["url"].partition(",")[2]
     assert "would fit" in refusal("/api/generate", images=[page], options={"num_ctx": 300})

@@ -37,6 +37,7 @@ def bench(
     """Measure speed and memory on this machine.
 
     Where they are installed, mlx-lm takes turns with it on a model's folder, and Ollama on a GGUF.
+    --speculate bears only on the rows about speculation.
     """
     import json
 

@@ -19,6 +19,7 @@ from mlx_runner.cli.bench.ollama_peer import start_ollama
 from mlx_runner.cli.bench.prompts import REWRITE, Counting
 from mlx_runner.cli.bench.report import RATE, Report, Row
 from mlx_runner.cli.bench.sides import Ours, Side, Timing, run_command
+from mlx_runner.loader import locate_draft
 
 PROMPT_TOKENS, MAX_TOKENS = 512, 64
 TRIAL_PROMPT_TOKENS, TRIAL_MAX_TOKENS = 16, 4
@@ -38,14 +39,18 @@ class Plan:
         """Of a prompt and of its reply, for the sides that made these trials."""
         readable = min(PREFILL_SECONDS * min(trial.prefill for trial in trials), context / 2)
         writable = min(DECODE_SECONDS * min(trial.decode for trial in trials), context / 4)
-        return (
-            self.prompt_tokens or _halved(PROMPT_TOKENS, max(readable, TRIAL_PROMPT_TOKENS)),
-            self.max_tokens or _halved(MAX_TOKENS, max(writable, TRIAL_MAX_TOKENS)),
-        )
+        prompt = self.prompt_tokens or _halved(PROMPT_TOKENS, max(readable, TRIAL_PROMPT_TOKENS))
+        reply = self.max_tokens or _halved(MAX_TOKENS, max(writable, TRIAL_MAX_TOKENS))
+        if prompt + reply > context:
+            raise Unmeasurable(f"{prompt} + {reply} tokens do not fit the context of {context}.")
+        return prompt, reply
 
 
 def measure(source: str, load_options: dict[str, Any], plan: Plan) -> Report:
     locate(source)  # A download is no part of the load's time.
+    speculate = load_options.get("speculate", True)
+    if isinstance(speculate, str):
+        locate_draft(speculate)
     # A fallback would put two devices in one table.
     options: dict[str, Any] = {"fallback": False, **load_options, "speculate": False}
     started = time.perf_counter()
@@ -58,10 +63,12 @@ def measure(source: str, load_options: dict[str, Any], plan: Plan) -> Report:
         if "streams" in plan.topics:
             bench.streams()
         if "speculation" in plan.topics:
-            bench.speculation(options | {"speculate": load_options.get("speculate") or True})
+            bench.speculation(options | {"speculate": speculate})
     if "startup" in plan.topics:
         bench.startup()
-    facts = source, model.device, bench.limits, load_seconds, peak.bytes
+    if not bench.rows:
+        raise Unmeasurable(f"Nothing was measured. {' '.join(bench.skipped)}")
+    facts = source, model.device, speculate, bench.limits, load_seconds, peak.bytes
     return Report(*facts, *bench.lengths, bench.rows, bench.skipped)
 
 
@@ -102,6 +109,8 @@ class Bench:
     def speculation(self, load_options: dict[str, Any]) -> None:
         terminal.notice("Timing speculation", "dim")
         with self._skipping("speculation"):
+            if not load_options["speculate"]:
+                raise Unmeasurable("It is turned off.")
             seconds = self.model.count_tokens(REWRITE) / self.our_trial.prefill
             if seconds > LONGEST_REWRITE_PREFILL_SECONDS and not self.plan.prompt_tokens:
                 raise Unmeasurable(f"Its prompt would take {seconds:.0f} s to read.")
@@ -151,7 +160,7 @@ class Bench:
     def _skipping(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (Unmeasurable, mlx_runner.RequestError) as reason:
+        except (Unmeasurable, mlx_runner.LoadError, mlx_runner.RequestError) as reason:
             if (line := f"Skipped {what}. {reason}") not in self.skipped:
                 self.skipped.append(line)
 

@@ -23,7 +23,7 @@ class Row:
     beside: str | None = None
     theirs: Sequence[float] = ()
     limit: float | None = None  # The figure at which `limited_by` would be used up.
-    limited_by: str = ""
+    limited_by: str | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -49,6 +49,7 @@ class Row:
 class Report:
     model: str
     device: str
+    speculate: bool | str  # For the rows about it. All others decode plainly.
     limits: Limits
     load_seconds: float
     peak_memory_bytes: int

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -214,6 +215,8 @@ def _send(session: Session, entry: str) -> None:
     try:
         return session.ask(content)
     except RequestError as error:
+        if session.attached and not sys.stdin.isatty():  # Or every later line would fail too.
+            session.attached = []
         if session.attached:
             raise ChatError(f"{error} /image off takes back what is attached.") from None
         raise

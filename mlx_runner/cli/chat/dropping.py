@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-IMAGE_NAME = re.compile(r"\.(png|jpe?g|webp|hei[cf]|tiff?|gif|bmp)$", re.IGNORECASE)
+from mlx_runner.images.sources import IMAGE_NAME
+
+# Dropped alone, these are meant as images too, and so get an explanation.
+UNREADABLE_NAME = re.compile(r"\.(pdf|avif|jxl|svg)$", re.IGNORECASE)
 # Only ASCII spaces end it: macOS puts a narrow one in the name of every screenshot.
 FULL_PATH = re.compile(
     r"""(?<!\S)(?:
@@ -19,6 +22,10 @@ FULL_PATH = re.compile(
 
 def split(entry: str) -> list[str | Path]:
     """The image files that an entry names by their full paths, and the words around them."""
+    whole = unquoted(entry.strip())
+    is_picture = IMAGE_NAME.search(whole) or UNREADABLE_NAME.search(whole)
+    if is_picture and whole.startswith("/") and os.path.isfile(whole):  # noqa: PTH113
+        return [Path(whole)]
     pieces: list[str | Path] = []
     end = 0
     for match in FULL_PATH.finditer(entry):

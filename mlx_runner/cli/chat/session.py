@@ -12,6 +12,7 @@ from mlx_runner.cli.chat.saved import ChatFile
 from mlx_runner.cli.chat.status import Status, speed
 from mlx_runner.cli.chat.views import LiveView, PlainView, View
 from mlx_runner.cli.flags import Settings
+from mlx_runner.loader import load_any_family
 from mlx_runner.results import Usage
 from mlx_runner.text.messages import Part
 
@@ -88,7 +89,7 @@ class Session:
         try:
             if terminal.console.is_terminal:
                 terminal.notice(f"Loading {source}…", "dim")
-            return mlx_runner.load(source, **self._settings.load)
+            return load_any_family(source, self._settings.load, terminal.notice)
         finally:
             self._reporter.shows_incidents = False
 

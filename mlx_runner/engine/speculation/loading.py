@@ -6,7 +6,7 @@ from contextlib import suppress
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.reading import canonical_tensors, head_tensors
 from mlx_runner.engine.loading import activation_type, resident_bytes
-from mlx_runner.engine.memory import MemoryPlan, too_large
+from mlx_runner.engine.memory import MemoryPlan
 from mlx_runner.engine.speculation.drafters import Drafter, DraftHead, DraftModel
 from mlx_runner.errors import LoadError
 from mlx_runner.kernels import kernels_for
@@ -16,6 +16,7 @@ from mlx_runner.models.qwen3_5_head import PredictionHead
 from mlx_runner.models.state import Layout
 from mlx_runner.models.weights import Weights
 from mlx_runner.protocol import Load
+from mlx_runner.units import format_bytes
 
 # A head is loaded unasked, so it must leave ample room: for four sequences of this many tokens.
 AMPLE_TOKENS = 8192
@@ -35,9 +36,20 @@ def load_drafter(
         return None, memory
     model.layout.add_drafter(drafter.layout)
     weights, vocab_size = memory.weights + nbytes, model.vocab_size
-    memory = MemoryPlan.divide(memory.limit, weights, model.layout, vocab_size, order.context)
+    try:
+        memory = MemoryPlan.divide(memory.limit, weights, model.layout, vocab_size, order.context)
+    except LoadError:
+        raise _no_room(nbytes, memory) from None
     model.kernels.limit_buffer_cache(memory.buffer_cache)
     return drafter, memory
+
+
+def _no_room(nbytes: int, memory: MemoryPlan) -> LoadError:
+    return LoadError(
+        f"The draft model is too large for memory: it takes {format_bytes(nbytes)} beside the "
+        f"model's {format_bytes(memory.weights)}, and the limit of {format_bytes(memory.limit)} "
+        "must also hold their state. Use a smaller draft model or none, or raise memory_limit."
+    )
 
 
 def _draft_model(
@@ -50,7 +62,7 @@ def _draft_model(
     tensors = canonical_tensors(draft)
     nbytes = resident_bytes(tensors, device)
     if memory.weights + nbytes >= memory.limit:
-        raise too_large(memory.weights + nbytes, 0, memory.limit)
+        raise _no_room(nbytes, memory)
     kernels = kernels_for(device, activation_type(tensors), on_compile=heartbeat)
     weights = Weights(tensors, Layout(kernels), on_take=lambda name: heartbeat())
     try:

@@ -4,7 +4,14 @@ import math
 import re
 from typing import Annotated, Any
 
-from pydantic import Base64Bytes, BeforeValidator, Field
+from pydantic import (
+    Base64Bytes,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from mlx_runner import Model
 from mlx_runner.server.bodies import Body, ModelName, Whole
@@ -37,7 +44,14 @@ def _thinks(value: Any) -> Any:
     return True if value in ("low", "medium", "high", "max") else value
 
 
-Images = list[Annotated[Base64Bytes, Field(strict=False)]]
+def _bare_base64(value: Any, decode: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return decode(value)
+    except ValidationError:
+        raise ValueError("Input should be a file's bytes in base64, not a path or a URL") from None
+
+
+Images = list[Annotated[Base64Bytes, Field(strict=False), WrapValidator(_bare_base64)]]
 
 
 class Options(Body):

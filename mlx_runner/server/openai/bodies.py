@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from mlx_runner.server.bodies import Body, ModelName, Whole
 from mlx_runner.server.logprobs import MOST_ALTERNATIVES
@@ -16,8 +16,14 @@ class Text(Body):
     text: str
 
 
+def _inline(url: str) -> str:
+    if not url.startswith("data:"):
+        raise ValueError("Input should be a data: URL. This server opens no file or site")
+    return url
+
+
 class DataUrl(Body):
-    url: Annotated[str, Field(pattern="^data:")]
+    url: Annotated[str, AfterValidator(_inline)]
 
 
 class Image(Body):
@@ -34,6 +40,11 @@ def _as_parts(content: Any) -> Any:
 Parts = Annotated[list[Annotated[Text | Image, Field(discriminator="type")]], Field(fail_fast=True)]
 
 
+def _no_images(images: Any) -> None:
+    if images:
+        raise ValueError("This is Ollama's form. Here an image is an image_url part of the content")
+
+
 class Message(Body):
     role: str
     content: Annotated[Parts | None, BeforeValidator(_as_parts)] = None
@@ -43,6 +54,7 @@ class Message(Body):
     )
     tool_calls: Any = None
     tool_call_id: str | None = None
+    images: Annotated[None, BeforeValidator(_no_images)] = None
 
 
 class NamedSchema(Body):

@@ -14,20 +14,17 @@ from mlx_runner.server import logprobs
 from mlx_runner.server.generation import Generation, Outcome
 from mlx_runner.server.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from mlx_runner.server.service import Service
+from mlx_runner.server.shelf import Entry
 from mlx_runner.server.wire import Json, json_response, own_field
 
 
 async def models(request: Request) -> Response:
-    listed = [
-        {
-            "id": e.name,
-            "object": "model",
-            "created": int(e.modified.timestamp()),
-            "owned_by": "user",
-        }
-        for e in await Service.of(request).shelf.entries()
-    ]
-    return json_response({"object": "list", "data": listed})
+    entries = await Service.of(request).shelf.entries()
+    return json_response({"object": "list", "data": list(map(_listed, entries))})
+
+
+async def model(request: Request) -> Response:
+    return json_response(_listed(await Service.of(request).shelf.find(request.path_params["name"])))
 
 
 async def chat(request: Request) -> Response:
@@ -165,6 +162,11 @@ class Completion(OpenAIGeneration):
             ],
             "text_offset": list(itertools.accumulate(map(len, tokens), initial=0))[:-1],
         }
+
+
+def _listed(entry: Entry) -> Json:
+    created = int(entry.modified.timestamp())
+    return {"id": entry.name, "object": "model", "created": created, "owned_by": "user"}
 
 
 def _usage(reply: Reply) -> Json:
