@@ -107,10 +107,11 @@ def main() -> None:
                 # Ollama rounds activations to 8 bits, unless the weights are floats.
                 server.create(f"{name}-float32", f"FROM {twin}")
                 compare_replies(server, name)
-                runs = (twin, "cpu"), (path, "cpu"), (path, "mlx-cpu")
                 for label, text in TEXTS.items():
-                    figures = (f"{perplexity(text, *run):.3f}" for run in runs)
-                    print(f"{name} perplexity of {label} in float32, on cpu, on mlx-cpu:", *figures)
+                    exact, ours = (perplexity(text, file, "cpu") for file in (twin, path))
+                    print(f"{name}, {label}: perplexity {exact:.3f} exact, {ours:.3f} on cpu")
+                # The longer text would take it many minutes.
+                print(f"{name} passage on mlx-cpu: {perplexity(PASSAGE, path, 'mlx-cpu'):.3f}")
         vocabulary = {key: value for key, value in metadata.items() if "tokenizer.ggml" in key}
         vocabulary.pop("tokenizer.ggml.add_bos_token", None)  # Each rule has a default of its own.
         for pre in SPLITTINGS:
