@@ -95,11 +95,11 @@ def test_a_chat_keeps_its_images_when_their_files_are_gone(tmp_path):
 @pytest.mark.slow
 def test_a_chat_goes_on_with_a_text_model(tmp_path):
     lines = [
-        *(f"/image {IMAGES / 'page.jpg'}", "Too large?", "/image off", f"{ODD} What?"),
+        *(f"/image {IMAGES / 'page.jpg'}", "Too large?", f"{ODD} What?"),
         *(f"/model {TINY / 'llama'}", f"/image {ODD}", f"And {ODD}?", "/save chat.json"),
     ]
     said = mlx_runner("chat", MODEL, *FLAGS, "--context=600", lines=lines, folder=tmp_path).stderr
-    assert "would fit" in said and "/image off takes back" in said
+    assert "would fit" in said and "No image is attached any more" in said
     assert "not sent the chat's images" in said and "the path and not the image" in said
     questions = json.loads((tmp_path / "chat.json").read_text())["messages"][::2]
     assert [m["content"] for m in questions] == [[as_part(ODD), text("What?")], f"And {ODD}?"]

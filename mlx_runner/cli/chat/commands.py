@@ -215,11 +215,12 @@ def _send(session: Session, entry: str) -> None:
     try:
         return session.ask(content)
     except RequestError as error:
-        if session.attached and not sys.stdin.isatty():  # Or every later line would fail too.
-            session.attached = []
-        if session.attached:
+        if not session.attached:
+            raise
+        if sys.stdin.isatty():
             raise ChatError(f"{error} /image off takes back what is attached.") from None
-        raise
+        session.attached = []  # Or every later line of a pipe would fail too.
+        raise ChatError(f"{error} No image is attached any more.") from None
 
 
 def _say(message: str) -> None:
