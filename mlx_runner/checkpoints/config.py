@@ -78,6 +78,10 @@ class Config:
         key = "model_max_length" if self.get("model_max_length") else "max_position_embeddings"
         return self.size(key, 2048)
 
+    @property
+    def head_size(self) -> int:
+        return self.size("head_dim", self.size("hidden_size") // self.size("num_attention_heads"))
+
     def get(self, key: str, default: Any = None) -> Any:
         return self.settings.get(key, default)
 

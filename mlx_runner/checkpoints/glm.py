@@ -14,7 +14,7 @@ ROTATED = re.compile(r"\.self_attn\.[qk]_proj\.")
 
 def as_llama_has_them(tensors: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     """Gate and up are apart, and two rows that rotate together are half a head apart."""
-    size = config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
+    size = config.head_size
     rope = Config(config.settings | config.section("rope_parameters").settings, config.origin)
     rotating = int(size * min(rope.number("partial_rotary_factor", 1.0), 1))
     predicting = f"layers.{config.size('num_hidden_layers')}."

@@ -7,9 +7,9 @@ Each expert is a tensor of its own, and norm weights are plain factors.
 import re
 from collections.abc import Iterator
 
+from mlx_runner.checkpoints import towers
 from mlx_runner.checkpoints.tensor import Tensor
 
-NOT_TEXT = re.compile(r"(model\.|language_model\.)?(visual|vision_tower)\.")
 HEAD = "mtp."  # The prefix of the head for multi-token prediction.
 
 RENAMES = [
@@ -31,14 +31,15 @@ STACKED_EXPERTS = re.compile(r"(.*\.mlp)\.(?:switch_mlp|experts)\.([a-z_]+_proj)
 OFFSET_NORM = re.compile(r"(^norm|^mtp\.\w*norm\w*|layernorm|[qk]_norm)\.weight$")
 
 
-def canonical(stored: dict[str, Tensor], family: str) -> dict[str, Tensor]:
-    """The language model's tensors. All but Qwen3.5's norms are views of the stored ones."""
+def canonical(stored: dict[str, Tensor], family: str, *, head: bool = False) -> dict[str, Tensor]:
+    """The language model's tensors, or its head's. All but Qwen3.5's norms are views."""
     tensors: dict[str, Tensor] = {}
     for name, tensor in stored.items():
-        if not NOT_TEXT.match(name):
+        if not towers.IN_FOLDER.match(name):
             for pattern, replacement in RENAMES:
                 name = pattern.sub(replacement, name)
-            tensors.update(unstacked(name, tensor))
+            if name.startswith(HEAD) == head:
+                tensors.update(unstacked(name, tensor))
     if family == "qwen3_5" and not _written_by_mlx(stored):
         # The originals store how far each factor is from one.
         for name in filter(OFFSET_NORM.search, tensors):

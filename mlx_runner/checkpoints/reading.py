@@ -4,13 +4,19 @@ from mlx_runner.checkpoints import glm, safetensors, towers
 from mlx_runner.checkpoints.folder import Checkpoint
 from mlx_runner.checkpoints.gguf import GgufCheckpoint
 from mlx_runner.checkpoints.gguf import tensors as gguf
-from mlx_runner.checkpoints.naming import HEAD, canonical
+from mlx_runner.checkpoints.naming import canonical
 from mlx_runner.checkpoints.tensor import Tensor
 
 
 def canonical_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The language model's."""
-    return {n: tensor for n, tensor in _text_tensors(checkpoint).items() if not n.startswith(HEAD)}
+    config = checkpoint.config
+    if isinstance(checkpoint, GgufCheckpoint):
+        return gguf.read_tensors(checkpoint.placed, config)
+    tensors = canonical(safetensors.read_tensors(checkpoint), config.family)
+    if config.get("tie_word_embeddings"):
+        tensors.pop("lm_head.weight", None)
+    return glm.as_llama_has_them(tensors, config) if config.family == "glm_ocr" else tensors
 
 
 def head_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -19,17 +25,7 @@ def head_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return {}
     if isinstance(checkpoint, GgufCheckpoint):
         return gguf.read_tensors(checkpoint.head, checkpoint.config)
-    return {n: tensor for n, tensor in _text_tensors(checkpoint).items() if n.startswith(HEAD)}
-
-
-def _text_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    config = checkpoint.config
-    if isinstance(checkpoint, GgufCheckpoint):
-        return gguf.read_tensors(checkpoint.placed, config)
-    tensors = canonical(safetensors.read_tensors(checkpoint), config.family)
-    if config.get("tie_word_embeddings"):
-        tensors.pop("lm_head.weight", None)
-    return glm.as_llama_has_them(tensors, config) if config.family == "glm_ocr" else tensors
+    return canonical(safetensors.read_tensors(checkpoint), "qwen3_5", head=True)
 
 
 def tower_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:

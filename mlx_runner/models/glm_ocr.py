@@ -6,7 +6,7 @@ from mlx_runner.checkpoints.config import Config
 from mlx_runner.kernels import Array
 from mlx_runner.models.decoder import Block, Decoder, norm
 from mlx_runner.models.layers import MLP, Layer, Projection, RMSNorm
-from mlx_runner.models.llama import Attention, head_size
+from mlx_runner.models.llama import Attention
 from mlx_runner.models.rotary import axes_in_runs, wavelengths
 from mlx_runner.models.vision import LayerNorm, Tower, VisionBlock
 from mlx_runner.models.weights import Weights
@@ -15,7 +15,7 @@ from mlx_runner.models.weights import Weights
 class GlmOcr(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
         config = Config({"rms_norm_eps": 1e-5} | config.settings, config.origin)
-        super().__init__(config, weights, SandwichBlock, wavelengths(config, head_size(config)))
+        super().__init__(config, weights, SandwichBlock, wavelengths(config, config.head_size))
 
 
 class SandwichBlock(Block):
@@ -34,7 +34,7 @@ class GlmOcrTower(Tower):
     def __init__(self, config: Config, weights: Weights) -> None:
         vision = config.section("vision_config")
         vision.require(hidden_act="silu")
-        axes = axes_in_runs(config, len(wavelengths(config, head_size(config))))
+        axes = axes_in_runs(config, len(wavelengths(config, config.head_size)))
         merger = Merger(vision, weights, config.size("hidden_size"))
         super().__init__(vision, weights, vision_block, merger, axes)
 

@@ -13,7 +13,7 @@ from mlx_runner.models.weights import Weights
 
 class Llama(Decoder):
     def __init__(self, config: Config, weights: Weights) -> None:
-        lengths = wavelengths(config, head_size(config))
+        lengths = wavelengths(config, config.head_size)
         if "rope_freqs.weight" in weights:  # GGUF has Llama 3's scaling as a factor for each pair.
             lengths *= weights.floats("rope_freqs.weight", len(lengths))
         super().__init__(config, weights, block, lengths)
@@ -25,14 +25,10 @@ def block(config: Config, weights: Weights, index: int) -> Block:
     return Block(config, weights, attention, mlp)
 
 
-def head_size(config: Config) -> int:
-    return config.size("head_dim", config.size("hidden_size") // config.size("num_attention_heads"))
-
-
 class Attention(Mixer):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(weights)
-        width, size = config.size("hidden_size"), head_size(config)
+        width, size = config.size("hidden_size"), config.head_size
         heads, kv_heads = config.heads("num_attention_heads", "num_key_value_heads")
         self.heads, self.kv_heads, self.size = heads, kv_heads, size
         self.qkv_proj = Projection(

@@ -41,7 +41,7 @@ class Tower(Layer):
         self.patch_embed = Projection(weights / "patch_embed", pixels, proj=width)
         self.blocks = [block(config, weights / "blocks" / n) for n in range(config.size("depth"))]
         self.merger = merger
-        self._axes = axes
+        self.axes = axes
         # Half of a head's pairs turn with the patch's row, and the other half with its column.
         theta = config.section("rope_parameters").number("rope_theta", 10000.0)
         lengths = np.tile(theta ** (np.arange(0, self.size, 4) / self.size), 2).astype(np.float32)
@@ -75,10 +75,6 @@ class Tower(Layer):
     def passes(self) -> int:
         """How many times it yields for each strip."""
         return 2 * len(self.blocks) + 2
-
-    @property
-    def axes(self) -> NDArray[np.int64]:
-        return self._axes
 
     def embed(self, patches: Patches) -> Array:
         return self.patch_embed(self.kernels.array(patches.colours()))
